@@ -1,0 +1,1 @@
+"""Collectives for PyTorch, TensorFlow, JAX and NumPy."""

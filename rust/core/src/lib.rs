@@ -1,0 +1,5 @@
+//! What every backend and front end of alcoll shares. Names no backend and knows no Python.
+
+mod dtype;
+
+pub use dtype::{DType, Op};

@@ -1,0 +1,1 @@
+//! Launcher environments and the local launcher.
