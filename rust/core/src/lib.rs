@@ -1,5 +1,6 @@
 //! What every backend and front end of alcoll shares. Names no backend and knows no Python.
 
 mod dtype;
+pub mod reduce;
 
 pub use dtype::{DType, Op};
