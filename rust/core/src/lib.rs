@@ -2,5 +2,6 @@
 
 mod dtype;
 pub mod reduce;
+pub mod schedule;
 
 pub use dtype::{DType, Op};
