@@ -67,9 +67,8 @@ macro_rules! real {
 
 real!(f32, f64);
 
-/// Floats of format `F`, summed as they are and then divided. Good as it stands where the sum
-/// cannot overflow; a fold hands any other block to [`ExtendedMean`], which gives the same bits
-/// wherever this one's are finite.
+/// Floats of format `F`, summed as they are and then divided. A fold hands any block that may have
+/// overflowed to [`ExtendedMean`], which gives the same bits wherever this one's are finite.
 pub(super) struct QuickMean<F>(PhantomData<F>);
 
 impl<F: Format<Wide: Real>> Format for QuickMean<F> {
@@ -98,9 +97,15 @@ impl<F: Format<Wide: Real>> Format for QuickMean<F> {
 
     #[inline(always)]
     fn trusted<const N: usize>(sums: &[F::Wide; N]) -> bool {
-        // No early exit, so that the test is a few vector instructions.
+        // Adding the block's vectors leaves one to test. A false alarm only costs time.
+        let mut probe = *sums;
+        let width = N.min(32 / size_of::<F::Wide>());
+        for lane in width..N {
+            probe[lane % width] = probe[lane % width] + sums[lane];
+        }
+        // No early exit, which would keep the test from being vectorised.
         let mut finite = true;
-        for sum in sums {
+        for sum in &probe[..width] {
             finite &= sum.finite();
         }
         finite
