@@ -65,16 +65,8 @@ macro_rules! entry_points {
     };
 }
 
-/// What every CPU of the architecture has: SSE2 on x86-64, NEON on AArch64.
-#[derive(Clone, Copy)]
-pub(super) struct Baseline(());
-
-impl Isa for Baseline {
-    entry_points!();
-}
-
-/// Converts `block` in vectors of `V` lanes, padding the last with zeros.
-#[cfg(target_arch = "x86_64")]
+/// Converts `block` in vectors of so many lanes, padding the last with zeros.
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 macro_rules! by_vector {
     ($block:ident, $lanes:literal, |$vector:ident| $convert:expr) => {{
         let mut converted = [Default::default(); N];
@@ -89,6 +81,60 @@ macro_rules! by_vector {
         }
         converted
     }};
+}
+
+/// What every CPU of the architecture has: SSE2 on x86-64, NEON on AArch64.
+#[derive(Clone, Copy)]
+pub(super) struct Baseline(());
+
+impl Isa for Baseline {
+    entry_points!();
+}
+
+#[cfg(target_arch = "aarch64")]
+pub(super) mod arm {
+    use std::arch::aarch64::{float32x4_t, uint16x4_t};
+    use std::arch::asm;
+    use std::mem::transmute;
+
+    use super::*;
+
+    /// The baseline with hardware float16 conversions, which every AArch64 CPU has. They are in
+    /// assembly because their intrinsics are newer than the oldest supported Rust.
+    #[derive(Clone, Copy)]
+    pub struct Neon(());
+
+    impl Isa for Neon {
+        entry_points!();
+
+        #[inline(always)]
+        fn f16_to_f32<const N: usize>(self, block: [u16; N]) -> [f32; N] {
+            by_vector!(block, 4, |halves| {
+                let floats: float32x4_t;
+                asm!(
+                    "fcvtl {:v}.4s, {:v}.4h",
+                    lateout(vreg) floats,
+                    in(vreg) transmute::<[u16; 4], uint16x4_t>(halves),
+                    options(pure, nomem, nostack),
+                );
+                transmute::<float32x4_t, [f32; 4]>(floats)
+            })
+        }
+
+        #[inline(always)]
+        fn f32_to_f16<const N: usize>(self, block: [f32; N]) -> [u16; N] {
+            by_vector!(block, 4, |floats| {
+                let halves: uint16x4_t;
+                asm!(
+                    "fcvtn {:v}.4h, {:v}.4s",
+                    lateout(vreg) halves,
+                    in(vreg) transmute::<[f32; 4], float32x4_t>(floats),
+                    options(pure, nomem, nostack),
+                );
+                transmute::<uint16x4_t, [u16; 4]>(halves)
+            })
+        }
+    }
 }
 
 #[cfg(target_arch = "x86_64")]

@@ -3,6 +3,8 @@
 //! Entries share code wherever the bits allow it, to keep the build short and the library small.
 
 use super::format::{BFloat16, Bool, Float16, Format, Plain};
+#[cfg(target_arch = "aarch64")]
+use super::isa::arm::Neon;
 #[cfg(target_arch = "x86_64")]
 use super::isa::x86::{Avx2, Avx512};
 use super::isa::{Baseline, Isa};
@@ -25,6 +27,8 @@ pub(super) struct Entry {
 pub(super) type Table = [[Option<Entry>; Op::ALL.len()]; DType::ALL.len()];
 
 static BASELINE: Table = table::<Baseline>();
+#[cfg(target_arch = "aarch64")]
+static NEON: Table = table::<Neon>();
 #[cfg(target_arch = "x86_64")]
 static AVX2: Table = table::<Avx2>();
 #[cfg(target_arch = "x86_64")]
@@ -32,6 +36,10 @@ static AVX512: Table = table::<Avx512>();
 
 #[inline]
 pub(super) fn fastest() -> &'static Table {
+    #[cfg(target_arch = "aarch64")]
+    if cfg!(target_feature = "neon") {
+        return &NEON;
+    }
     #[cfg(target_arch = "x86_64")]
     if Avx512::detected() {
         return &AVX512;
@@ -46,6 +54,8 @@ pub(super) fn fastest() -> &'static Table {
 pub(super) fn runnable() -> impl Iterator<Item = (&'static str, &'static Table)> {
     [
         Some(("baseline", &BASELINE)),
+        #[cfg(target_arch = "aarch64")]
+        Some(("neon", &NEON)),
         #[cfg(target_arch = "x86_64")]
         Avx2::detected().then_some(("avx2", &AVX2)),
         #[cfg(target_arch = "x86_64")]
