@@ -15,7 +15,36 @@ fn address(job: &str, rank: usize) -> io::Result<SocketAddr> {
     SocketAddr::from_abstract_name(format!("alcoll-exited-{:032x}", hash.as_u128()))
 }
 
+/// The mark lasts as long as the socket that is returned.
+pub(crate) fn set(job: &str, rank: usize) -> io::Result<UnixDatagram> {
+    UnixDatagram::bind_addr(&address(job, rank)?)
+}
+
 pub(crate) fn is_set(job: &str, rank: usize) -> bool {
     let connect = || UnixDatagram::unbound()?.connect_addr(&address(job, rank)?);
     connect().is_ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::{Identity, Launcher};
+
+    #[test]
+    fn a_mark_is_seen_for_its_own_job_and_rank_while_it_lasts() {
+        let identity = |job: &str| Identity {
+            launcher: Launcher::AlcollRun,
+            rank: 0,
+            size: 3,
+            local_rank: 0,
+            local_size: 3,
+            job: format!("{job} {}", std::process::id()),
+        };
+        let ours = identity("ours");
+        let mark = super::set(&ours.job, 1).unwrap();
+        assert!(ours.has_exited(1));
+        assert!(!ours.has_exited(2));
+        assert!(!identity("theirs").has_exited(1));
+        drop(mark);
+        assert!(!ours.has_exited(1));
+    }
 }

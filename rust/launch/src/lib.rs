@@ -3,5 +3,7 @@
 mod exit_mark;
 mod identity;
 mod procfs;
+mod run;
 
 pub use identity::{EnvError, Identity, Launcher, identify};
+pub use run::{MAX_RANKS, Placement, Plan, run};

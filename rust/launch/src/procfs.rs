@@ -9,15 +9,29 @@ pub(crate) struct Stat {
     pub pid: i32,
     /// The program's name, cut to 15 bytes by the kernel.
     pub name: String,
+    pub is_zombie: bool,
     pub parent: i32,
+    pub group: i32,
     /// Clock ticks since boot. With `pid`, it names a process even after ids are reused.
     pub started: u64,
+    /// Bit `n - 1` is set if the process has a handler for signal `n`.
+    pub handlers: u64,
 }
 
 impl Stat {
     pub fn read(pid: i32) -> Option<Self> {
         let bytes = fs::read(format!("/proc/{pid}/stat")).ok()?;
         Self::parse(&String::from_utf8_lossy(&bytes))
+    }
+
+    /// Every visible process.
+    pub fn all() -> impl Iterator<Item = Self> {
+        let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
+        entries.filter_map(|entry| Self::read(entry.file_name().to_str()?.parse().ok()?))
+    }
+
+    pub fn is_still_running(&self) -> bool {
+        Self::read(self.pid).is_some_and(|now| now.started == self.started && !now.is_zombie)
     }
 
     fn parse(text: &str) -> Option<Self> {
@@ -30,8 +44,11 @@ impl Stat {
         Some(Self {
             pid: pid.parse().ok()?,
             name: name.to_owned(),
+            is_zombie: *field(3)? == "Z",
             parent: field(4)?.parse().ok()?,
+            group: field(5)?.parse().ok()?,
             started: field(22)?.parse().ok()?,
+            handlers: field(34)?.parse().ok()?,
         })
     }
 }
@@ -57,5 +74,6 @@ mod tests {
         let stat = Stat::parse(text).unwrap();
         assert_eq!(stat.name, "a) R 7 (b");
         assert_eq!((stat.pid, stat.parent, stat.started), (42, 9, 5150));
+        assert_eq!((stat.group, stat.handlers), (40, 16386));
     }
 }

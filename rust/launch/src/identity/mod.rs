@@ -11,6 +11,7 @@ mod tests;
 use std::fmt;
 
 pub use error::EnvError;
+pub(crate) use launchers::{JOB_VARIABLE, alcoll_run_job};
 
 use crate::exit_mark;
 

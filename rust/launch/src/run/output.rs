@@ -1,0 +1,239 @@
+//! Relays the ranks' pipes to stdout and stderr.
+//!
+//! Each destination has a thread of its own, so a reader that stalls holds up only the ranks that
+//! write to it, and never the keeper.
+
+use std::io::{self, PipeReader, PipeWriter};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::{Errno, ioctl_fionbio, ioctl_fionread, read, retry_on_intr, write};
+use rustix::stdio::{stderr, stdout};
+
+use super::lines::Merger;
+
+/// A pipe's default capacity.
+const READ_SIZE: usize = 64 << 10;
+
+/// The Ctrl-C that ends the reader in `alcoll run ... | tee` takes a moment to reach the keeper.
+const INTERRUPT_DELAY: Duration = Duration::from_millis(100);
+
+pub(super) struct Output {
+    /// For stdout, then for stderr. One serves both if they are the same file, where two threads
+    /// would write into each other's lines.
+    relays: Vec<Relay>,
+    /// To each relay, the launcher's own messages. Closing one tells the relay to finish.
+    notes: Vec<PipeWriter>,
+    threads: Vec<JoinHandle<io::Result<()>>>,
+    outlive_reader: Arc<AtomicBool>,
+    /// Every relay holds the other end until it is done.
+    done: PipeReader,
+}
+
+impl Output {
+    pub fn new() -> io::Result<Self> {
+        let file = |fd| rustix::fs::fstat(fd).map(|stat| (stat.st_dev, stat.st_ino));
+        let mut sinks = vec![stdout()];
+        if file(stdout())? != file(stderr())? {
+            sinks.push(stderr());
+        }
+        let (done, busy) = io::pipe()?;
+        let outlive_reader = Arc::new(AtomicBool::new(false));
+        let (mut relays, mut notes) = (Vec::new(), Vec::new());
+        for sink in sinks {
+            let (reader, writer) = io::pipe()?;
+            ioctl_fionbio(&writer, true)?;
+            notes.push(writer);
+            relays.push(Relay {
+                sink,
+                pipes: Vec::new(),
+                notes: Some(reader.into()),
+                merger: Merger::default(),
+                outlive_reader: Arc::clone(&outlive_reader),
+                _busy: busy.try_clone()?,
+            });
+        }
+        Ok(Self {
+            relays,
+            notes,
+            threads: Vec::new(),
+            outlive_reader,
+            done,
+        })
+    }
+
+    pub fn add(&mut self, rank: usize, stdout: OwnedFd, stderr: OwnedFd) {
+        let last = self.relays.len() - 1;
+        // Only rank 0 has a stdin to prompt for.
+        self.relays[0].add(stdout, rank == 0);
+        self.relays[last].add(stderr, rank == 0);
+    }
+
+    /// Call it once all ranks have been added.
+    pub fn start(&mut self) -> io::Result<()> {
+        for relay in self.relays.drain(..) {
+            let thread = thread::Builder::new().spawn(move || relay.run())?;
+            self.threads.push(thread);
+        }
+        Ok(())
+    }
+
+    /// Prints a message of the launcher's on stderr, without ever blocking.
+    pub fn say(&self, message: &str) {
+        let line = format!("alcoll run: {message}\n");
+        let _ = write(&self.notes[self.notes.len() - 1], line.as_bytes());
+    }
+
+    /// From now on, output that has lost its reader is dropped. A broken pipe would make the
+    /// `print` before a checkpoint raise.
+    pub fn outlive_reader(&self) {
+        self.outlive_reader.store(true, Ordering::Relaxed);
+    }
+
+    /// Has the relays write what is in the pipes now, whoever still holds those open.
+    pub fn finish(self) -> Flushing {
+        Flushing {
+            threads: self.threads,
+            done: self.done,
+        }
+    }
+}
+
+pub(super) struct Flushing {
+    threads: Vec<JoinHandle<io::Result<()>>>,
+    done: PipeReader,
+}
+
+impl Flushing {
+    /// Becomes readable when the relays have ended.
+    pub fn done(&self) -> BorrowedFd<'_> {
+        self.done.as_fd()
+    }
+
+    /// The status of a job whose ranks all succeeded: a full disk must not pass for success.
+    pub fn outcome(self) -> io::Result<u8> {
+        for thread in self.threads {
+            let panicked = |_| Err(io::Error::other("the relay panicked"));
+            let outcome = thread.join().unwrap_or_else(panicked);
+            outcome.map_err(|error| io::Error::other(format!("output was lost: {error}")))?;
+        }
+        Ok(0)
+    }
+}
+
+struct Relay {
+    sink: BorrowedFd<'static>,
+    /// Indexed as the merger's sources are. `None` once closed.
+    pipes: Vec<Option<OwnedFd>>,
+    notes: Option<OwnedFd>,
+    merger: Merger,
+    outlive_reader: Arc<AtomicBool>,
+    _busy: PipeWriter,
+}
+
+impl Relay {
+    fn add(&mut self, pipe: OwnedFd, may_prompt: bool) {
+        self.pipes.push(Some(pipe));
+        self.merger.add_source(may_prompt);
+    }
+
+    fn run(mut self) -> io::Result<()> {
+        // Last, so that a message about a rank comes after that rank's own output.
+        if let Some(notes) = self.notes.take() {
+            self.add(notes, false);
+        }
+        let mut scratch = vec![0; READ_SIZE];
+        let mut merged = Vec::new();
+        let mut outcome = Ok(());
+        // The merger's clock stands still during writes: a slow reader is no reason to break lines.
+        let mut origin = Instant::now();
+        let mut timeout = None;
+        loop {
+            for source in self.readable(timeout)? {
+                self.read(source, &mut scratch, origin.elapsed());
+            }
+            let finished = self.pipes.last().is_none_or(Option::is_none);
+            if finished {
+                self.read_the_rest(origin.elapsed());
+            }
+            timeout = self.merger.drain(origin.elapsed(), &mut merged);
+
+            let before = Instant::now();
+            match write_all(self.sink, &merged) {
+                Ok(()) => {}
+                // Dropping the pipes passes the news on to the ranks, as in any pipeline.
+                Err(Errno::PIPE) if finished || !self.should_outlive_reader() => return outcome,
+                Err(Errno::PIPE) => {}
+                Err(error) => outcome = Err(error.into()),
+            }
+            origin += before.elapsed();
+            merged.clear();
+            if finished {
+                return outcome;
+            }
+        }
+    }
+
+    fn readable(&self, timeout: Option<Duration>) -> io::Result<Vec<usize>> {
+        let (sources, mut fds): (Vec<usize>, Vec<PollFd<'_>>) = (self.pipes.iter().enumerate())
+            .filter(|&(source, _)| self.merger.has_room(source))
+            .filter_map(|(source, pipe)| Some((source, PollFd::new(pipe.as_ref()?, PollFlags::IN))))
+            .unzip();
+        let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
+        retry_on_intr(|| poll(&mut fds, timeout.as_ref()))?;
+        let ready = sources.into_iter().zip(&fds);
+        Ok(ready
+            .filter_map(|(source, fd)| (!fd.revents().is_empty()).then_some(source))
+            .collect())
+    }
+
+    fn read(&mut self, source: usize, scratch: &mut [u8], now: Duration) {
+        let Some(pipe) = &self.pipes[source] else {
+            return;
+        };
+        match retry_on_intr(|| read(pipe, &mut *scratch)) {
+            Ok(count @ 1..) => self.merger.push(source, &scratch[..count], now),
+            _ => self.close(source),
+        }
+    }
+
+    fn read_the_rest(&mut self, now: Duration) {
+        for source in 0..self.pipes.len() {
+            let pipe = self.pipes[source].as_ref();
+            if let Some(Ok(count @ 1..)) = pipe.map(ioctl_fionread) {
+                self.read(source, &mut vec![0; count as usize], now);
+            }
+            self.close(source);
+        }
+    }
+
+    fn close(&mut self, source: usize) {
+        self.pipes[source] = None;
+        self.merger.close(source);
+    }
+
+    fn should_outlive_reader(&self) -> bool {
+        if !self.outlive_reader.load(Ordering::Relaxed) {
+            thread::sleep(INTERRUPT_DELAY);
+        }
+        self.outlive_reader.load(Ordering::Relaxed)
+    }
+}
+
+fn write_all(sink: BorrowedFd<'_>, mut bytes: &[u8]) -> Result<(), Errno> {
+    while !bytes.is_empty() {
+        match retry_on_intr(|| write(sink, bytes)) {
+            Ok(count) => bytes = &bytes[count..],
+            // Whoever shares the file can have made it non-blocking.
+            Err(Errno::AGAIN) => {
+                retry_on_intr(|| poll(&mut [PollFd::new(&sink, PollFlags::OUT)], None))?;
+            }
+            Err(error) => return Err(error),
+        }
+    }
+    Ok(())
+}
