@@ -89,7 +89,8 @@ const OPEN_MPI: Convention = Convention {
 };
 
 const HYDRA: Convention = Convention {
-    is_present: |env| env.has("MPI_LOCALRANKID"),
+    // With -pmi-port, Hydra sets PMI_ID in place of the rank and the size.
+    is_present: |env| env.has("MPI_LOCALRANKID") && (env.has("PMI_RANK") || !env.has("PMI_ID")),
     signature: &["PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID"],
     daemons: &["hydra_pmi_proxy", "pmi_proxy"],
     read: |env| {

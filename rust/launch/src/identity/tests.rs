@@ -148,6 +148,7 @@ fn bad_variables_are_named() {
         ("", "RANK=0 WORLD_SIZE=99999999999", "from 1 to 2147483647"),
         ("", "PMIX_RANK=0", "PMIX_RANK=0 shows a launcher"),
         ("", "PALS_RANKID=3", "PALS_RANKID=3 shows a launcher"),
+        ("", "PMI_ID=1 MPI_LOCALRANKID=1", "PMI_ID=1 shows"),
         ("", "PMI_RANK=0", "but PMI_SIZE is not"),
         (ALCOLL, "RANK= WORLD_SIZE=", "ALCOLL_JOB_ID=5eed is set"),
         (TORCHRUN, "LOCAL_WORLD_SIZE=9", "from 1 to 8"),
