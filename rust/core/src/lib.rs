@@ -1,7 +1,72 @@
 //! What every backend and front end of alcoll shares. Names no backend and knows no Python.
+//!
+//! A front end describes a [`Call`], which a [`Communicator`] checks, orders and lowers to a
+//! [`Backend`]. The result is a [`Task`] to finish on the spot or leave to the progress thread.
 
+#[cfg(not(all(
+    target_os = "linux",
+    target_pointer_width = "64",
+    target_endian = "little"
+)))]
+compile_error!(
+    "alcoll runs on 64-bit little-endian Linux only (x86-64, aarch64). On Windows use WSL 2; on \
+     macOS use a Linux container."
+);
+
+mod backend;
+mod backoff;
+mod block;
+mod buffer;
+mod call;
+mod communicator;
 mod dtype;
+mod engine;
+mod error;
+mod exchange;
+mod execute;
+mod fork;
+mod history;
+mod lane;
+mod portable;
+mod queue;
 pub mod reduce;
 pub mod schedule;
+mod settings;
+mod split;
+mod staging;
+mod stamp;
+mod strided;
+mod task;
+mod tensor;
+mod trace;
+pub mod turn;
+mod watch;
+mod world;
 
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub use backend::{
+    Backend, Doorbell, Envelope, NOTE_LIMIT, Patience, PerRank, Receiver, Sends, Startup, Transport,
+};
+pub use block::{Block, prefer_huge_pages};
+pub use buffer::{Buffer, Piece, STRIDE};
+pub use call::{Call, Extras, Kind, Outcome, Received, Tensors};
+pub use communicator::{Communicator, Prepared};
 pub use dtype::{DType, Op};
+pub use engine::{Interrupt, Waited};
+pub use error::{Error, ErrorKind, Result, name_ranks, panic_text};
+pub use fork::Process;
+pub use portable::TAG_LIMIT;
+pub use settings::{Level, Settings, log, timeout_from_seconds};
+pub use stamp::{Stamp, mix_text};
+pub use strided::Encoding;
+pub use task::{Request, Task};
+pub use tensor::{Device, Element, Shape, Tensor};
+pub use turn::{Turn, Work};
+pub use world::World;
+
+/// Locks a mutex. A panic under it has already failed its communicator, so poison adds nothing.
+#[inline]
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,1 +1,18 @@
-//! The shared-memory backend.
+//! The shared-memory backend: ranks on one host, with no dependency.
+
+mod backend;
+mod cores;
+mod direct;
+mod doorbell;
+mod group;
+mod mailbox;
+mod meeting;
+mod movement;
+mod protocol;
+mod reduction;
+mod roster;
+mod segment;
+mod startup;
+
+use backend::Shm;
+pub use startup::LocalStartup;

@@ -1,0 +1,175 @@
+//! The seam between core and whatever moves the bytes.
+//!
+//! It is at the level of whole collectives, because shared memory is fast by reducing all inputs
+//! in one pass and vendor libraries bring their own algorithms. Every method returns steppable
+//! [`Work`], so one implementation serves blocking and non-blocking calls, and ranks may choose
+//! differently. Core has already checked the arguments and made every tensor dense.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use smallvec::SmallVec;
+
+use crate::{Buffer, Device, Error, Op, Result, Stamp, Work};
+
+/// The most bytes in the note of an [`exchange`](Backend::exchange).
+pub const NOTE_LIMIT: usize = 512 << 10;
+
+/// One buffer for each rank.
+pub type PerRank = SmallVec<[Buffer; 2]>;
+
+/// One communicator's collectives.
+///
+/// Core runs one collective at a time, in the same order on every rank. Each compares its
+/// [`Stamp`] across ranks before it writes to any output. If they differ, every rank fails with
+/// [`Stamp::mismatch`] and the backend stays usable; after any other error it is not used again.
+pub trait Backend: Send + Sync {
+    /// The name that `ALCOLL_BACKEND` selects.
+    fn name(&self) -> &'static str;
+
+    /// Whether buffers may lie on `device`. All buffers of a call lie on [`Stamp::device`].
+    fn accepts(&self, device: Device) -> bool;
+
+    /// Only compares the stamps, which makes every rank wait for all others.
+    fn barrier<'a>(&'a self, stamp: &'a Stamp<'a>) -> Work<'a>;
+
+    /// Reduces `input` into `output` on `root`, or on every rank if there is no root. The two
+    /// have the same pieces, which may be the same memory; off the root `output` is empty.
+    fn reduce<'a>(
+        &'a self,
+        stamp: &'a Stamp<'a>,
+        input: &'a Buffer,
+        output: &'a Buffer,
+        op: Op,
+        root: Option<usize>,
+    ) -> Work<'a>;
+
+    /// Reduces every rank's `inputs[r]` into rank `r`'s `output`.
+    fn reduce_scatter<'a>(
+        &'a self,
+        stamp: &'a Stamp<'a>,
+        inputs: &'a [Buffer],
+        output: &'a Buffer,
+        op: Op,
+    ) -> Work<'a>;
+
+    /// Copies `root`'s `buffer` into that of every other rank.
+    fn broadcast<'a>(&'a self, stamp: &'a Stamp<'a>, buffer: &'a Buffer, root: usize) -> Work<'a>;
+
+    /// Moves data whose sizes only the senders know. Every rank gets every rank's `note`, from
+    /// which `receiver` says where the data goes, this rank's own included.
+    fn exchange<'a>(
+        &'a self,
+        stamp: &'a Stamp<'a>,
+        note: &'a [u8],
+        sends: &'a Sends,
+        receiver: &'a mut dyn Receiver,
+    ) -> Work<'a>;
+
+    /// Makes the backend of a new communicator from `members`, in that order. Only they call
+    /// this, and `serial` differs from that of any earlier split.
+    fn split<'a>(&'a self, members: &'a [usize], serial: u64) -> Work<'a, Box<dyn Backend>>;
+
+    /// Point-to-point messages, which run beside the collectives.
+    fn transport(&self) -> &dyn Transport;
+
+    /// What wakes this process when any communicator of this world may be able to move.
+    fn doorbell(&self) -> Arc<dyn Doorbell>;
+
+    /// Tells the other ranks that this one takes no further part: because of `failure`, or
+    /// because it is done. Core does so before it drops unfinished work.
+    fn leave(&self, failure: Option<&Error>);
+}
+
+/// What one rank contributes to an exchange.
+pub enum Sends {
+    /// Nothing.
+    Nothing,
+    /// The same data for every rank.
+    ToAll(Buffer),
+    /// Data for one rank.
+    ToOne(usize, Buffer),
+    /// Different data for each rank.
+    ToEach(PerRank),
+}
+
+/// Turns the notes of an exchange into a place for the data.
+pub trait Receiver: Send {
+    /// Gives, for each sender, a buffer with the same pieces as the one that it sends here.
+    /// A mismatch error arises on all ranks alike.
+    fn place(&mut self, notes: &[&[u8]]) -> Result<PerRank>;
+}
+
+/// What travels ahead of a message.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+pub struct Envelope {
+    /// Messages with one tag arrive in the order sent.
+    pub tag: u64,
+    /// The size of the data.
+    pub bytes: u64,
+    /// A hash of the dtypes and shapes.
+    pub signature: u64,
+    /// Enough to describe the data in an error.
+    pub summary: [u64; 5],
+}
+
+impl Envelope {
+    /// Whether a message under this envelope is what a receiver of `expected` asked for.
+    pub fn fits(&self, expected: &Self) -> bool {
+        (self.bytes, self.signature) == (expected.bytes, expected.signature)
+    }
+}
+
+/// Tagged messages between two ranks. For one peer and tag, core runs one send and one receive
+/// at a time. A peer that is gone fails the message alone.
+pub trait Transport: Send + Sync {
+    /// Ends once `data` may be reused.
+    fn send<'a>(&'a self, to: usize, envelope: Envelope, data: &'a Buffer) -> Work<'a>;
+
+    /// Takes the next message with `expected`'s tag and gives its envelope. Unless that
+    /// [`fits`](Envelope::fits), the data is discarded and `into` is untouched.
+    fn receive<'a>(
+        &'a self,
+        from: usize,
+        expected: Envelope,
+        into: &'a Buffer,
+    ) -> Work<'a, Envelope>;
+
+    /// Called when this process has nothing better to do: takes in messages that no receive has
+    /// asked for yet, so that their senders can go on. Tells whether anything moved.
+    fn relieve(&self) -> bool;
+}
+
+/// How long to keep a core while blocked, before sleeping.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Patience {
+    /// Poll without a break for this long.
+    pub spin: Duration,
+    /// Then, until this long, offer the core to others between polls.
+    pub yielding: Duration,
+}
+
+/// Sleep that a peer can end.
+pub trait Doorbell: Send + Sync {
+    /// Announces sleep. The caller then polls once more, and sleeps with the token.
+    fn arm(&self) -> u32;
+
+    /// Sleeps for at most `limit`, unless the bell rang since `token` was taken.
+    fn sleep(&self, token: u32, limit: Duration);
+
+    /// Wakes the sleepers of this process.
+    fn ring(&self);
+
+    /// What suits the number of ranks and cores.
+    fn patience(&self) -> Patience;
+}
+
+/// How a world's first backend comes about.
+pub trait Startup: Send + Sync {
+    /// Meets the other ranks.
+    fn connect(&self) -> Work<'_, Box<dyn Backend>>;
+
+    /// Tells those met so far why this rank gives up.
+    fn abandon(&self, failure: &Error);
+}

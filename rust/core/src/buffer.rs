@@ -1,0 +1,167 @@
+//! The bytes that a backend moves: several tensors seen as one stream, without packing them.
+
+use std::ops::Range;
+use std::ptr::copy_nonoverlapping;
+
+use smallvec::SmallVec;
+
+use crate::{Block, DType, turn};
+
+/// How much one poll copies, so that signals and other communicators get their turn.
+pub const STRIDE: usize = 1 << 20;
+
+/// Contiguous memory within a [`Buffer`].
+#[derive(Clone, Copy, Debug)]
+pub struct Piece {
+    /// The first byte; it need not be aligned.
+    pub data: *mut u8,
+    /// Where the piece starts in the stream.
+    pub offset: usize,
+    /// Its size in bytes, never zero.
+    pub len: usize,
+    /// Its element type; `UInt8` for data that is only moved.
+    pub dtype: DType,
+}
+
+// SAFETY: `Buffer::push` makes its caller vouch for the memory on any thread.
+unsafe impl Send for Piece {}
+// SAFETY: as above.
+unsafe impl Sync for Piece {}
+
+/// A stream of bytes scattered over [`Piece`]s.
+///
+/// In a buffer that is reduced, each piece starts at a multiple of its element size, so a cut at
+/// a multiple of 16 never splits an element.
+#[derive(Debug, Default)]
+pub struct Buffer {
+    pieces: SmallVec<[Piece; 1]>,
+    len: usize,
+}
+
+impl Buffer {
+    /// Appends `len` bytes at `data`.
+    ///
+    /// # Safety
+    /// While the buffer is in use, the memory must stay valid, and writable if it is written.
+    #[inline]
+    pub unsafe fn push(&mut self, data: *mut u8, len: usize, dtype: DType) {
+        if len > 0 {
+            self.pieces.push(Piece {
+                data,
+                offset: self.len,
+                len,
+                dtype,
+            });
+            self.len += len;
+        }
+    }
+
+    /// A part of a block.
+    ///
+    /// # Safety
+    /// The block must outlive the buffer's use.
+    pub unsafe fn of_block(block: &Block, range: Range<usize>) -> Self {
+        assert!(range.end <= block.size());
+        let mut buffer = Self::default();
+        // SAFETY: the range lies in the block, which the caller keeps alive.
+        unsafe { buffer.push(block.data().add(range.start), range.len(), DType::UInt8) };
+        buffer
+    }
+
+    /// The total size in bytes.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether there are no bytes.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// All pieces, in stream order.
+    #[inline]
+    pub fn pieces(&self) -> &[Piece] {
+        &self.pieces
+    }
+
+    /// The pieces that cover `range`, trimmed to it, each with the index of its whole piece.
+    #[inline]
+    pub fn within(&self, range: Range<usize>) -> impl Iterator<Item = (usize, Piece)> {
+        let first = self
+            .pieces
+            .partition_point(|piece| piece.offset + piece.len <= range.start);
+        (first..)
+            .zip(&self.pieces[first..])
+            .map_while(move |(index, piece)| {
+                let offset = piece.offset.max(range.start);
+                let end = (piece.offset + piece.len).min(range.end);
+                let data = piece.data.wrapping_add(offset - piece.offset);
+                (offset < end).then(|| {
+                    (
+                        index,
+                        Piece {
+                            data,
+                            offset,
+                            len: end - offset,
+                            ..*piece
+                        },
+                    )
+                })
+            })
+    }
+
+    /// Copies `range` of the stream, or as much of it as exists, to `to`.
+    ///
+    /// # Safety
+    /// `to` must be writable for that many bytes and lie outside the buffer.
+    #[inline]
+    pub unsafe fn read(&self, range: Range<usize>, to: *mut u8) {
+        let start = range.start;
+        for (_, piece) in self.within(range) {
+            // SAFETY: `push` vouches for the piece, and the caller for `to`.
+            unsafe { copy_nonoverlapping(piece.data, to.add(piece.offset - start), piece.len) };
+        }
+    }
+
+    /// Fills `range` of the stream, or as much of it as exists, from `from`.
+    ///
+    /// # Safety
+    /// `from` must be readable for that many bytes and lie outside the buffer.
+    #[inline]
+    pub unsafe fn write(&self, range: Range<usize>, from: *const u8) {
+        let start = range.start;
+        for (_, piece) in self.within(range) {
+            // SAFETY: `push` vouches for the piece, and the caller for `from`.
+            unsafe { copy_nonoverlapping(from.add(piece.offset - start), piece.data, piece.len) };
+        }
+    }
+
+    /// Copies `range` from a buffer with the same pieces, except where they are the same memory.
+    #[inline]
+    pub fn copy_range(&self, source: &Self, range: Range<usize>) {
+        for (index, piece) in self.within(range) {
+            let from = &source.pieces[index];
+            assert!(
+                from.len == self.pieces[index].len,
+                "buffers of different structure"
+            );
+            if from.data != self.pieces[index].data {
+                let skip = piece.offset - self.pieces[index].offset;
+                // SAFETY: `push` vouches for both pieces, and they are equally long.
+                unsafe { std::ptr::copy(from.data.add(skip), piece.data, piece.len) };
+            }
+        }
+    }
+
+    /// [`copy_range`](Self::copy_range) over the whole buffer, a [`STRIDE`] at each poll.
+    pub async fn copy_from(&self, source: &Self) {
+        for start in (0..self.len).step_by(STRIDE) {
+            if start > 0 {
+                turn::pause().await;
+            }
+            self.copy_range(source, start..start + STRIDE);
+        }
+    }
+}

@@ -1,0 +1,331 @@
+//! Who advances the work: the caller where it can, and a progress thread otherwise.
+//!
+//! A blocking call is polled on its caller's thread and touches no queue. If it stalls or takes
+//! long it joins the non-blocking calls in the [`Queue`]. A thread that waits for a queued call
+//! advances all of them, on every communicator, and the progress thread stands aside meanwhile
+//! so that it does not compete for a core.
+
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed, Ordering::SeqCst};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::task::Poll;
+use std::thread::{self, JoinHandle, Thread};
+use std::time::{Duration, Instant};
+
+use crate::backoff::Backoff;
+use crate::queue::{Job, Queue, Slot, Sweep, TICK};
+use crate::settings::pin_this_thread;
+use crate::trace::Trace;
+use crate::{Communicator, Doorbell, Outcome, Patience, Process, Result, Turn, bail, lock};
+
+/// Polls that a small call gets before its caller prepares for a real wait: about 3 µs.
+const BRIEF_POLLS: u32 = 64;
+
+/// How long work in flight may stand still at shutdown before it is given up.
+const LINGER: Duration = Duration::from_secs(1);
+
+/// Asked at every tick of a wait whether a signal should end it.
+pub type Interrupt<'a> = &'a mut (dyn FnMut() -> bool + Send);
+
+/// How a wait ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Waited {
+    /// The call has ended.
+    Done,
+    /// The time was up first.
+    Expired,
+    /// The [`Interrupt`] said so.
+    Interrupted,
+}
+
+pub(crate) struct Engine {
+    pub process: Process,
+    pub queue: Queue,
+    pub trace: Option<Trace>,
+    /// Absent during start-up.
+    doorbell: OnceLock<(Arc<dyn Doorbell>, Patience)>,
+    communicators: Mutex<Vec<Weak<Communicator>>>,
+    timeout_millis: AtomicU64,
+    /// Threads that are advancing the queue while they wait.
+    waiters: AtomicUsize,
+    progress_cpu: Option<usize>,
+    progress: Mutex<Option<JoinHandle<()>>>,
+    progress_thread: OnceLock<Thread>,
+    stopped: AtomicBool,
+}
+
+impl Engine {
+    pub fn new(timeout: Duration, progress_cpu: Option<usize>, trace: Option<Trace>) -> Self {
+        let engine = Self {
+            process: Process::current(),
+            queue: Queue::new(),
+            trace,
+            doorbell: OnceLock::new(),
+            communicators: Mutex::default(),
+            timeout_millis: 0.into(),
+            waiters: 0.into(),
+            progress_cpu,
+            progress: Mutex::default(),
+            progress_thread: OnceLock::new(),
+            stopped: false.into(),
+        };
+        engine.set_timeout(timeout);
+        engine
+    }
+
+    pub fn timeout(&self) -> Duration {
+        Duration::from_millis(self.timeout_millis.load(Relaxed))
+    }
+
+    pub fn set_timeout(&self, timeout: Duration) {
+        self.timeout_millis
+            .store(timeout.as_millis().try_into().unwrap_or(u64::MAX), Relaxed);
+    }
+
+    pub fn set_doorbell(&self, doorbell: Arc<dyn Doorbell>) {
+        let patience = doorbell.patience();
+        let _ = self.doorbell.set((doorbell, patience));
+    }
+
+    pub fn register(&self, communicator: &Arc<Communicator>) {
+        let mut all = lock(&self.communicators);
+        all.retain(|known| known.strong_count() > 0);
+        all.push(Arc::downgrade(communicator));
+    }
+
+    pub fn communicators(&self) -> Vec<Arc<Communicator>> {
+        lock(&self.communicators)
+            .iter()
+            .filter_map(Weak::upgrade)
+            .collect()
+    }
+
+    pub fn is_stopped(&self) -> bool {
+        self.stopped.load(SeqCst)
+    }
+
+    #[inline]
+    fn patience(&self) -> Patience {
+        self.doorbell
+            .get()
+            .map_or_else(Patience::default, |(_, patience)| *patience)
+    }
+
+    pub fn ring(&self) {
+        self.doorbell.get().inspect(|(doorbell, _)| doorbell.ring());
+    }
+
+    /// Polls a job that is in no queue. Gives its result, or else whether it moved.
+    #[inline]
+    pub fn poll(&self, job: &mut Job) -> Result<Result<Outcome>, bool> {
+        let turn = Turn::new(false);
+        let Poll::Ready(result) = turn.poll(&mut job.work) else {
+            return Err(turn.progressed());
+        };
+        if !self.queue.is_empty() {
+            // A queued call may have been waiting for this one's lane.
+            self.ring();
+        }
+        Ok(result)
+    }
+
+    /// Polls for a few microseconds at most.
+    #[inline]
+    pub fn attempt_briefly(&self, job: &mut Job) -> Option<Result<Outcome>> {
+        let mut polls = if self.patience().spin.is_zero() {
+            1
+        } else {
+            BRIEF_POLLS
+        };
+        while polls > 0 {
+            match self.poll(job) {
+                Ok(result) => return Some(result),
+                // A poll that moves may have copied a whole stride.
+                Err(moved) => polls = polls.saturating_sub(if moved { BRIEF_POLLS / 4 } else { 1 }),
+            }
+            std::hint::spin_loop();
+        }
+        None
+    }
+
+    /// Polls until it is time to sleep, to look for signals, or to help queued calls.
+    pub fn attempt(&self, job: &mut Job) -> Option<Result<Outcome>> {
+        let mut backoff = Backoff::new(self.patience());
+        let mut started = None;
+        loop {
+            let go_on = match self.poll(job) {
+                Ok(result) => return Some(result),
+                Err(false) => backoff.snooze(),
+                Err(true) => {
+                    backoff.reset();
+                    started.get_or_insert_with(Instant::now).elapsed() < TICK
+                }
+            };
+            if !go_on || !self.queue.is_empty() {
+                return None;
+            }
+        }
+    }
+
+    /// Hands a job to the progress thread.
+    pub fn detach(&self, job: Job, lingers: bool) -> Arc<Slot> {
+        let slot = self.queue.push(job, lingers);
+        self.rouse();
+        slot
+    }
+
+    /// Makes whoever is in charge of the queue look at it.
+    fn rouse(&self) {
+        if !self.queue.is_empty() {
+            self.ring();
+            self.progress_thread.get().inspect(|thread| thread.unpark());
+        }
+    }
+
+    /// Advances the queue until `slot` is done.
+    pub fn wait(&self, slot: &Slot, limit: Option<Duration>, interrupt: Interrupt<'_>) -> Waited {
+        let deadline = limit.and_then(|limit| Instant::now().checked_add(limit));
+        let mut backoff = Backoff::new(self.patience());
+        // A signal handler that forks returns here in the child too.
+        while !slot.is_done() && self.process.is_current() {
+            let tick = Instant::now() + TICK;
+            self.waiters.fetch_add(1, SeqCst);
+            self.drive(
+                &mut backoff,
+                deadline.map_or(tick, |deadline| deadline.min(tick)),
+                || slot.is_done(),
+            );
+            self.waiters.fetch_sub(1, SeqCst);
+            let expired =
+                !slot.is_done() && deadline.is_some_and(|deadline| Instant::now() >= deadline);
+            if expired {
+                self.note(self.queue.sweep(true));
+            }
+            self.rouse();
+            if slot.is_done() {
+                break;
+            } else if interrupt() {
+                return Waited::Interrupted;
+            } else if expired {
+                return Waited::Expired;
+            }
+        }
+        Waited::Done
+    }
+
+    fn note(&self, sweep: Sweep) -> Sweep {
+        if sweep.finished {
+            self.ring();
+        }
+        sweep
+    }
+
+    /// Advances the queue until `enough` or `deadline`. Tells whether anything moved.
+    fn drive(&self, backoff: &mut Backoff, deadline: Instant, enough: impl Fn() -> bool) -> bool {
+        let mut moved = false;
+        while !enough() {
+            if self.note(self.queue.try_sweep()).progressed
+                || (!backoff.snooze() && self.sleep(backoff, deadline, &enough))
+            {
+                backoff.reset();
+                moved = true;
+            }
+            if Instant::now() >= deadline {
+                break;
+            }
+        }
+        moved
+    }
+
+    /// Sleeps, unless a last look finds progress, which it then reports.
+    fn sleep(&self, backoff: &mut Backoff, deadline: Instant, enough: impl Fn() -> bool) -> bool {
+        let armed = self
+            .doorbell
+            .get()
+            .map(|(doorbell, _)| (doorbell, doorbell.arm()));
+        let sweep = self.note(self.queue.sweep(false));
+        if sweep.progressed {
+            return true;
+        }
+        let relieve = |any, communicator: &Arc<Communicator>| communicator.relieve() || any;
+        if enough() || self.communicators().iter().fold(false, relieve) {
+            return false;
+        }
+        let limit = deadline.saturating_duration_since(Instant::now());
+        let nap = (backoff.stalled() / 8)
+            .clamp(Duration::from_micros(50), Duration::from_millis(5))
+            .min(limit);
+        match armed {
+            Some((doorbell, token)) => {
+                doorbell.sleep(token, if sweep.unsignalled { nap } else { limit })
+            }
+            None => thread::sleep(nap),
+        }
+        false
+    }
+
+    /// Starts the progress thread, unless it runs. This involves no other rank.
+    pub fn start_progress(self: &Arc<Self>) -> Result<()> {
+        let mut progress = lock(&self.progress);
+        if progress.is_none() && !self.is_stopped() {
+            let engine = self.clone();
+            let builder = thread::Builder::new().name("alcoll-progress".into());
+            let handle = match builder.spawn(move || engine.run_progress()) {
+                Ok(handle) => handle,
+                Err(error) => bail!(
+                    Backend,
+                    "cannot start the progress thread: {error}. Raise the limit on threads (ulimit -u)."
+                ),
+            };
+            let _ = self.progress_thread.set(handle.thread().clone());
+            *progress = Some(handle);
+        }
+        Ok(())
+    }
+
+    fn run_progress(&self) {
+        // The settings have tried this CPU; if it has gone since, running anywhere is the best.
+        let _ = self.progress_cpu.map(pin_this_thread);
+        let idle = || self.queue.is_empty() || self.waiters.load(SeqCst) > 0 || self.is_stopped();
+        let mut backoff = Backoff::new(self.patience());
+        while !self.is_stopped() {
+            if idle() {
+                thread::park();
+            } else {
+                self.drive(&mut backoff, Instant::now() + TICK, idle);
+            }
+        }
+    }
+
+    /// Lets non-blocking calls finish for as long as they move.
+    pub fn linger(&self, interrupt: Interrupt<'_>) {
+        let mut backoff = Backoff::new(self.patience());
+        let mut moved_at = Instant::now();
+        self.waiters.fetch_add(1, SeqCst);
+        while self.queue.has_lingering() && moved_at.elapsed() < LINGER && !interrupt() {
+            if self.drive(&mut backoff, Instant::now() + TICK, || {
+                !self.queue.has_lingering()
+            }) {
+                moved_at = Instant::now();
+            }
+        }
+        self.waiters.fetch_sub(1, SeqCst);
+        // A rejected call that came last has yet to tell its peers.
+        self.note(self.queue.sweep(false));
+    }
+
+    /// Fails every communicator with `fail`, ends all queued calls and stops the thread.
+    pub fn stop(&self, fail: impl Fn(&Communicator)) {
+        self.stopped.store(true, SeqCst);
+        self.communicators()
+            .iter()
+            .for_each(|communicator| fail(communicator));
+        self.ring();
+        if let Some(handle) = lock(&self.progress).take() {
+            handle.thread().unpark();
+            let _ = handle.join();
+        }
+        while !self.queue.is_empty() {
+            self.note(self.queue.sweep(false));
+        }
+    }
+}

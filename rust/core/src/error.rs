@@ -1,0 +1,93 @@
+//! The one error type, and the wording that messages share.
+
+use std::fmt::Write;
+use std::sync::Arc;
+
+/// What went wrong, as far as a caller can act on it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ErrorKind {
+    /// An argument of the wrong type.
+    Type,
+    /// An argument or setting with a wrong value.
+    Value,
+    /// An allocation failed.
+    Memory,
+    /// Ranks disagree on a call. Nothing was changed, and the communicator stays usable.
+    Mismatch,
+    /// A rank that the call needs is gone.
+    Peer,
+    /// A rank that the call needs was interrupted by a signal, which may be on its way here too.
+    PeerInterrupted,
+    /// A rank did not arrive in time.
+    Timeout,
+    /// The backend or the operating system refused.
+    Backend,
+    /// The communicator was closed, interrupted, or inherited through `fork`.
+    Unusable,
+}
+
+/// An error whose message names the cause, the ranks and the remedy.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{}", .0.1)]
+pub struct Error(Arc<(ErrorKind, String)>);
+
+/// The result of anything that can fail in alcoll.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+impl Error {
+    /// Makes an error.
+    #[cold]
+    pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self(Arc::new((kind, message.into())))
+    }
+
+    /// What went wrong.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.0
+    }
+
+    /// The text for the user.
+    pub fn message(&self) -> &str {
+        &self.0.1
+    }
+}
+
+/// Returns early with an [`Error`] of the named kind and a formatted message.
+#[macro_export]
+macro_rules! bail {
+    ($kind:ident, $($format:tt)*) => {
+        return Err($crate::Error::new($crate::ErrorKind::$kind, format!($($format)*)).into())
+    };
+}
+
+/// Names ascending ranks compactly: `rank 3`, `ranks 0-2, 5`.
+pub fn name_ranks(ranks: &[usize]) -> String {
+    let mut text = String::from(if ranks.len() == 1 { "rank" } else { "ranks" });
+    for (index, run) in ranks.chunk_by(|a, b| a + 1 == *b).enumerate() {
+        text.push_str(if index == 0 { " " } else { ", " });
+        let _ = match run {
+            [first, .., last] => write!(text, "{first}-{last}"),
+            _ => write!(text, "{}", run[0]),
+        };
+    }
+    text
+}
+
+/// The text of a caught panic.
+pub fn panic_text(payload: &(dyn std::any::Any + Send)) -> String {
+    let cause = (payload.downcast_ref::<String>().map(String::as_str))
+        .or_else(|| payload.downcast_ref::<&str>().copied())
+        .unwrap_or("unknown cause");
+    format!("internal error: {cause}. This is a bug in alcoll; please report it.")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::name_ranks;
+
+    #[test]
+    fn ranks_are_named_in_runs() {
+        assert_eq!(name_ranks(&[3]), "rank 3");
+        assert_eq!(name_ranks(&[0, 1, 2, 5, 7, 8]), "ranks 0-2, 5, 7-8");
+    }
+}

@@ -1,0 +1,272 @@
+//! Calls that move rows whose number differs by rank: allgather, gather, scatter and alltoall.
+//!
+//! Each rank's note says how many rows it has and how many its outputs hold. All ranks read all
+//! notes, so they reach the same verdict on a mismatch without talking again.
+
+use std::fmt::Write;
+
+use smallvec::SmallVec;
+
+use crate::call::share;
+use crate::execute::{Endpoint, bytes_of, stream, whole};
+use crate::{
+    Block, Buffer, Call, DType, Kind, Outcome, PerRank, Received, Receiver, Result, Sends, Shape,
+    Stamp,
+};
+
+const HAS_OUTPUTS: usize = 1;
+const HAS_SPLITS: usize = 2;
+const HAS_SIGNATURE: usize = 4;
+const FLAG_BITS: u32 = 3;
+
+/// A note is 64-bit words: the number of tensors with the flags above; the rows of each tensor;
+/// then, as flagged, the rows of each output, the splits, and a scatter's signature. A scatter's
+/// root adds each tensor's row size, number of further axes and their lengths, then its recipe.
+#[derive(Clone, Copy)]
+struct Note<'a>(&'a [u8]);
+
+impl Note<'_> {
+    fn write(call: &Call, rank: usize) -> SmallVec<[u8; 128]> {
+        let mut note = SmallVec::new();
+        let mut put = |word: usize| note.extend_from_slice(&(word as u64).to_le_bytes());
+        let tensors = call.subject();
+        let scatter = matches!(call.kind, Kind::Scatter { .. });
+        let signed = scatter && !(tensors.is_empty() && call.structure().is_empty());
+        let flag = |present: bool, flag: usize| if present { flag } else { 0 };
+        put(tensors.len() << FLAG_BITS
+            | flag(!call.outputs.is_empty(), HAS_OUTPUTS)
+            | flag(call.splits().is_some(), HAS_SPLITS)
+            | flag(signed, HAS_SIGNATURE));
+        tensors
+            .iter()
+            .chain(&call.outputs)
+            .for_each(|tensor| put(tensor.rows()));
+        call.splits()
+            .unwrap_or_default()
+            .iter()
+            .for_each(|&rows| put(rows));
+        if signed {
+            put(call.signature() as usize);
+        }
+        if call.kind == (Kind::Scatter { root: rank }) {
+            for tensor in tensors {
+                put(tensor.row_bytes());
+                put(tensor.row_shape().len());
+                tensor.row_shape().iter().for_each(|&len| put(len));
+            }
+            note.extend_from_slice(call.recipe());
+        }
+        note
+    }
+
+    fn word(self, index: usize) -> usize {
+        let bytes = self.0[8 * index..]
+            .first_chunk()
+            .expect("a note is cut short");
+        u64::from_le_bytes(*bytes) as usize
+    }
+
+    fn tensors(self) -> usize {
+        self.word(0) >> FLAG_BITS
+    }
+
+    fn has(self, flag: usize) -> bool {
+        self.word(0) & flag != 0
+    }
+
+    fn rows(self, tensor: usize) -> usize {
+        self.word(1 + tensor)
+    }
+
+    fn output_rows(self, tensor: usize) -> usize {
+        self.word(1 + self.tensors() + tensor)
+    }
+
+    /// Where the splits or the signature start.
+    fn tail(self) -> usize {
+        1 + self.tensors() * (1 + usize::from(self.has(HAS_OUTPUTS)))
+    }
+
+    fn signature(self) -> Option<usize> {
+        self.has(HAS_SIGNATURE).then(|| self.word(self.tail()))
+    }
+}
+
+pub(crate) async fn run(at: Endpoint<'_>, stamp: &Stamp<'_>) -> Result<Outcome> {
+    let note = Note::write(stamp.call, at.rank);
+    let sends = sends(stamp.call, at);
+    let mut placement = Placement {
+        at,
+        stamp,
+        received: None,
+        signatures_differ: false,
+    };
+    let result = at
+        .backend
+        .exchange(stamp, &note, &sends, &mut placement)
+        .await;
+    if placement.signatures_differ {
+        // Stamps that cannot match make the backend collect every rank's description.
+        at.backend
+            .barrier(&Stamp {
+                fingerprint: 1 + at.rank as u64,
+                ..*stamp
+            })
+            .await?;
+    }
+    result.map(|()| placement.received.map_or(Outcome::Done, Outcome::Received))
+}
+
+fn sends(call: &Call, at: Endpoint<'_>) -> Sends {
+    match call.kind {
+        kind if !kind.reads_inputs(at.rank) => Sends::Nothing,
+        Kind::Gather { root } => Sends::ToOne(root, whole(&call.inputs, false)),
+        Kind::Scatter { .. } | Kind::Alltoall => {
+            let mut end = 0;
+            let to_rank = |rank: usize| {
+                let given = call.splits().map(|splits| {
+                    end += splits[rank];
+                    end - splits[rank]..end
+                });
+                stream(&call.inputs, false, |tensor| {
+                    bytes_of(
+                        tensor,
+                        given
+                            .clone()
+                            .unwrap_or_else(|| share(tensor.rows(), at.size, rank)),
+                    )
+                })
+            };
+            Sends::ToEach((0..at.size).map(to_rank).collect())
+        }
+        _ => Sends::ToAll(whole(&call.inputs, false)),
+    }
+}
+
+struct Placement<'a> {
+    at: Endpoint<'a>,
+    stamp: &'a Stamp<'a>,
+    received: Option<Box<Received>>,
+    signatures_differ: bool,
+}
+
+impl Placement<'_> {
+    /// How many rows of a tensor go from one rank to another.
+    fn rows(&self, notes: &[&[u8]], tensor: usize, from: usize, to: usize) -> usize {
+        let (kind, note) = (self.stamp.call.kind, Note(notes[from]));
+        match kind {
+            _ if !kind.reads_inputs(from) || !kind.has_result(to) => 0,
+            Kind::Alltoall if note.has(HAS_SPLITS) => note.word(note.tail() + to),
+            Kind::Alltoall | Kind::Scatter { .. } => {
+                share(note.rows(tensor), self.at.size, to).len()
+            }
+            _ => note.rows(tensor),
+        }
+    }
+
+    fn total_rows(&self, notes: &[&[u8]], tensor: usize, to: usize) -> usize {
+        (0..self.at.size).fold(0, |total, from| {
+            total.saturating_add(self.rows(notes, tensor, from, to))
+        })
+    }
+
+    fn check(&mut self, notes: &[&[u8]]) -> Result<()> {
+        let mut signatures = notes.iter().filter_map(|note| Note(note).signature());
+        if signatures
+            .next()
+            .is_some_and(|first| signatures.any(|other| other != first))
+        {
+            self.signatures_differ = true;
+            return Err(self.stamp.mismatch([]));
+        }
+        let mut lines = String::new();
+        for (rank, note) in notes.iter().map(|note| Note(note)).enumerate() {
+            let tensors = if note.has(HAS_OUTPUTS) {
+                note.tensors()
+            } else {
+                0
+            };
+            let misfit = (0..tensors)
+                .map(|tensor| {
+                    (
+                        note.output_rows(tensor),
+                        self.total_rows(notes, tensor, rank),
+                    )
+                })
+                .find(|(held, sent)| held != sent);
+            if let Some((held, sent)) = misfit {
+                let name = self.stamp.call.kind.name();
+                let _ = writeln!(
+                    lines,
+                    "  rank {rank}: out has {held} rows, but {name} brings it {sent}"
+                );
+            }
+        }
+        if lines.is_empty() {
+            return Ok(());
+        }
+        Err(self
+            .stamp
+            .disagreement(&lines, "Give out that many rows, or leave it out."))
+    }
+}
+
+impl Receiver for Placement<'_> {
+    fn place(&mut self, notes: &[&[u8]]) -> Result<PerRank> {
+        self.check(notes)?;
+        let (call, rank) = (self.stamp.call, self.at.rank);
+        let mut buffers: PerRank = (0..self.at.size).map(|_| Buffer::default()).collect();
+        if !call.kind.has_result(rank) {
+            return Ok(buffers);
+        }
+        let mut received = call.outputs.is_empty().then(Box::<Received>::default);
+        // A scatter's rows are described by its root, since this rank may have passed nothing.
+        let scatterer = call
+            .kind
+            .root()
+            .filter(|_| matches!(call.kind, Kind::Scatter { .. }));
+        let mut described = scatterer.map(|root| (Note(notes[root]), Note(notes[root]).tail() + 1));
+        for tensor in 0..Note(notes[scatterer.unwrap_or(rank)]).tensors() {
+            let mut shape = Shape::from_slice(&[self.total_rows(notes, tensor, rank)]);
+            let row_bytes = match &mut described {
+                Some((note, next)) => {
+                    let (row_bytes, axes) = (note.word(*next), note.word(*next + 1));
+                    shape.extend((0..axes).map(|axis| note.word(*next + 2 + axis)));
+                    *next += 2 + axes;
+                    row_bytes
+                }
+                None => {
+                    shape.extend_from_slice(call.inputs[tensor].row_shape());
+                    call.inputs[tensor].row_bytes()
+                }
+            };
+            let bytes = shape[0].saturating_mul(row_bytes);
+            let mut data = match &mut received {
+                Some(received) => {
+                    received.tensors.push((Block::new(bytes)?, shape));
+                    received.tensors[tensor].0.data()
+                }
+                None => {
+                    assert!(call.outputs[tensor].bytes == bytes);
+                    call.outputs[tensor].data
+                }
+            };
+            for (from, buffer) in buffers.iter_mut().enumerate() {
+                let rows = self.rows(notes, tensor, from, rank);
+                // SAFETY: the parts add up to `bytes`, and the block or output outlives the call.
+                unsafe { buffer.push(data, rows * row_bytes, DType::UInt8) };
+                data = data.wrapping_add(rows * row_bytes);
+                if let (Some(received), 0) = (&mut received, tensor) {
+                    received.rows.push(rows);
+                }
+            }
+        }
+        if let (Some(received), Some((note, next))) = (&mut received, described) {
+            received
+                .recipe
+                .extend_from_slice(note.0.get(8 * next..).unwrap_or_default());
+        }
+        self.received = received;
+        Ok(buffers)
+    }
+}

@@ -1,0 +1,190 @@
+//! Lowers a call on dense tensors to the backend's byte streams.
+
+use std::cmp::Reverse;
+use std::ops::Range;
+
+use crate::call::share;
+use crate::stamp::Summary;
+use crate::{
+    Backend, Buffer, Call, DType, Envelope, Kind, Outcome, PerRank, Result, Stamp, Tensor, bail,
+    exchange, portable,
+};
+
+/// One rank's end of a communicator.
+#[derive(Clone, Copy)]
+pub(crate) struct Endpoint<'a> {
+    pub backend: &'a dyn Backend,
+    pub rank: usize,
+    pub size: usize,
+}
+
+/// The bytes of `tensors` that `part` picks, as one stream.
+///
+/// Tensors to reduce go widest element first: that keeps each aligned to its element size within
+/// the stream, without padding, and brings equal dtypes together.
+#[inline]
+pub(crate) fn stream(
+    tensors: &[Tensor],
+    reduced: bool,
+    part: impl Fn(&Tensor) -> Range<usize>,
+) -> Buffer {
+    let dtype = |tensor: &Tensor| {
+        tensor
+            .element
+            .dtype()
+            .filter(|_| reduced)
+            .unwrap_or(DType::UInt8)
+    };
+    let mut buffer = Buffer::default();
+    let mut push = |tensor: &Tensor| {
+        let part = part(tensor);
+        assert!(tensor.is_dense() && part.end <= tensor.bytes);
+        // SAFETY: the part lies in the tensor, which is valid until the call ends.
+        unsafe {
+            buffer.push(
+                tensor.data.wrapping_add(part.start),
+                part.len(),
+                dtype(tensor),
+            )
+        };
+    };
+    let key = |tensor: &Tensor| (Reverse(dtype(tensor).size()), dtype(tensor) as u8);
+    if tensors.is_sorted_by_key(key) {
+        tensors.iter().for_each(push);
+    } else {
+        let mut sorted: Vec<_> = tensors.iter().collect();
+        sorted.sort_by_key(|tensor| key(tensor));
+        sorted.into_iter().for_each(&mut push);
+    }
+    buffer
+}
+
+#[inline]
+pub(crate) fn whole(tensors: &[Tensor], reduced: bool) -> Buffer {
+    stream(tensors, reduced, |tensor| 0..tensor.bytes)
+}
+
+/// The bytes of `rows` in a dense tensor.
+pub(crate) fn bytes_of(tensor: &Tensor, rows: Range<usize>) -> Range<usize> {
+    rows.start * tensor.row_bytes()..rows.end * tensor.row_bytes()
+}
+
+/// Runs a call that involves tensors, or takes the turn of a rejected one.
+pub(crate) async fn run(at: Endpoint<'_>, stamp: &Stamp<'_>) -> Result<Outcome> {
+    let Stamp {
+        call, rejection, ..
+    } = *stamp;
+    match call.kind {
+        Kind::Send { to, tag } => {
+            let data = whole(&call.inputs, false);
+            at.backend
+                .transport()
+                .send(to, envelope(stamp, tag), &data)
+                .await?;
+        }
+        Kind::Recv { from, tag } => {
+            let (into, expected) = (whole(&call.outputs, false), envelope(stamp, tag));
+            let arrived = at
+                .backend
+                .transport()
+                .receive(from, expected, &into)
+                .await?;
+            check_arrival(call, &arrived, &expected, from, at.rank)?;
+        }
+        _ if rejection.is_some() => at.backend.barrier(stamp).await?,
+        Kind::Allreduce { op } | Kind::Reduce { op, .. } => {
+            let (input, output) = (whole(&call.inputs, true), whole(&call.outputs, true));
+            match call.algorithm {
+                None => {
+                    at.backend
+                        .reduce(stamp, &input, &output, op, call.kind.root())
+                        .await?
+                }
+                Some(algorithm) => {
+                    Box::pin(portable::allreduce(
+                        at, stamp, algorithm, &input, &output, op,
+                    ))
+                    .await?
+                }
+            }
+        }
+        Kind::ReduceScatter { op } => {
+            let of_rank = |rank| {
+                stream(&call.inputs, true, |tensor| {
+                    bytes_of(tensor, share(tensor.rows(), at.size, rank))
+                })
+            };
+            let inputs: PerRank = (0..at.size).map(of_rank).collect();
+            at.backend
+                .reduce_scatter(stamp, &inputs, &whole(&call.outputs, true), op)
+                .await?;
+        }
+        Kind::Broadcast { root } => {
+            let buffer = whole(
+                if at.rank == root {
+                    &call.inputs
+                } else {
+                    &call.outputs
+                },
+                false,
+            );
+            match call.algorithm {
+                None => at.backend.broadcast(stamp, &buffer, root).await?,
+                Some(algorithm) => {
+                    Box::pin(portable::broadcast(at, stamp, algorithm, &buffer, root)).await?
+                }
+            }
+            if at.rank == root
+                && call
+                    .inputs
+                    .iter()
+                    .zip(&call.outputs)
+                    .any(|(from, to)| from.data != to.data)
+            {
+                whole(&call.outputs, false).copy_from(&buffer).await;
+            }
+        }
+        kind if kind.is_exchange() => return Box::pin(exchange::run(at, stamp)).await,
+        _ => at.backend.barrier(stamp).await?,
+    }
+    Ok(Outcome::Done)
+}
+
+fn envelope(stamp: &Stamp<'_>, tag: u64) -> Envelope {
+    let call = stamp.call;
+    let signature = if stamp.rejection.is_some() {
+        Stamp::REJECTED
+    } else {
+        call.signature().max(1)
+    };
+    Envelope {
+        tag,
+        bytes: call.bytes() as u64,
+        signature,
+        summary: call.summary().0,
+    }
+}
+
+fn check_arrival(
+    call: &Call,
+    arrived: &Envelope,
+    expected: &Envelope,
+    from: usize,
+    rank: usize,
+) -> Result<()> {
+    if arrived.fits(expected) {
+        return Ok(());
+    }
+    let sent = match arrived.signature {
+        Stamp::REJECTED => "send rejected its arguments".to_owned(),
+        _ => format!("{}, {} bytes", Summary(arrived.summary), arrived.bytes),
+    };
+    bail!(
+        Mismatch,
+        "a message does not fit its receive\n  rank {from}: {sent}\n  rank {rank}: {}, {} bytes\n\
+         Sender and receiver must have the same dtype and shape. The message was discarded, and \
+         no data was changed.",
+        call.describe_briefly(),
+        expected.bytes
+    );
+}

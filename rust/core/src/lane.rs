@@ -1,0 +1,71 @@
+//! The order of calls. Each call draws a ticket in a lane, and runs when the lane serves it.
+//!
+//! A communicator has one lane for its collectives, one for the sends to each rank, and one for
+//! the receives from each rank with each tag. Lanes never wait for each other.
+
+use std::collections::HashMap;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
+
+use crate::{Kind, lock};
+
+#[derive(Default)]
+struct Lane {
+    drawn: AtomicU64,
+    served: AtomicU64,
+}
+
+/// A place in a lane. Dropping it lets the next call run.
+pub(crate) struct Ticket {
+    lane: Arc<Lane>,
+    pub number: u64,
+}
+
+impl Ticket {
+    /// The same for all tickets of a lane that exist at one time.
+    pub fn lane(&self) -> usize {
+        Arc::as_ptr(&self.lane).addr()
+    }
+
+    #[inline]
+    pub fn is_served(&self) -> bool {
+        self.lane.served.load(Ordering::SeqCst) == self.number
+    }
+}
+
+impl Drop for Ticket {
+    #[inline]
+    fn drop(&mut self) {
+        // A call ends out of turn only on a failed communicator, where nothing runs any more.
+        self.lane.served.fetch_add(1, Ordering::SeqCst);
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Lanes {
+    collectives: Arc<Lane>,
+    /// By peer, and by tag for receives.
+    messages: Mutex<HashMap<(usize, Option<u64>), Arc<Lane>>>,
+}
+
+impl Lanes {
+    #[inline]
+    pub fn draw(&self, kind: Kind) -> Ticket {
+        let lane = match kind {
+            Kind::Send { to, .. } => self.message_lane((to, None)),
+            Kind::Recv { from, tag } => self.message_lane((from, Some(tag))),
+            _ => self.collectives.clone(),
+        };
+        let number = lane.drawn.fetch_add(1, Ordering::Relaxed);
+        Ticket { lane, number }
+    }
+
+    fn message_lane(&self, key: (usize, Option<u64>)) -> Arc<Lane> {
+        let mut lanes = lock(&self.messages);
+        // Programs that use a fresh tag for each message must not grow the table for ever.
+        if lanes.len() >= 64 && lanes.len() == lanes.capacity() {
+            lanes.retain(|_, lane| Arc::strong_count(lane) > 1);
+        }
+        lanes.entry(key).or_default().clone()
+    }
+}

@@ -1,0 +1,184 @@
+//! Runs the portable schedules over a backend's transport.
+//!
+//! Data passes through a window of bounded size. Partial results stay in accumulator form from
+//! the first rank to the last, so 16-bit floats round once and `avg` cannot overflow on the way.
+
+use std::ops::Range;
+
+use crate::execute::Endpoint;
+use crate::reduce::Kernel;
+use crate::schedule::{Algorithm, Merge, Round, plan};
+use crate::{Block, Buffer, Envelope, Op, Result, Stamp, Work, bail, turn};
+
+const WINDOW: usize = 1 << 20;
+
+/// Users' tags are below this.
+pub const TAG_LIMIT: u64 = 1 << 63;
+
+pub(crate) async fn allreduce(
+    at: Endpoint<'_>,
+    stamp: &Stamp<'_>,
+    algorithm: Algorithm,
+    input: &Buffer,
+    output: &Buffer,
+    op: Op,
+) -> Result<()> {
+    at.backend.barrier(stamp).await?;
+    for group in input.pieces().chunk_by(|a, b| a.dtype == b.dtype) {
+        let (first, last) = (&group[0], &group[group.len() - 1]);
+        let kernel = Kernel::new(first.dtype, op).expect("the op was checked");
+        let (size, wide) = (first.dtype.size(), kernel.wide_size());
+        let (begin, end) = (first.offset, last.offset + last.len);
+        let step = (WINDOW / wide * size).min(end - begin);
+        let (work, scratch) = (
+            Block::new(step / size * wide)?,
+            Block::new(step / size * wide)?,
+        );
+        let window = Window {
+            at,
+            work: &work,
+            unit: wide,
+            reduction: Some((kernel, &scratch)),
+        };
+        for start in (begin..end).step_by(step) {
+            let range = start..end.min(start + step);
+            let slot = |offset: usize| work.data().wrapping_add((offset - start) / size * wide);
+            for (_, piece) in input.within(range.clone()) {
+                // SAFETY: the window holds an accumulator for each element of the range.
+                unsafe { kernel.widen(piece.data, slot(piece.offset), piece.len / size) };
+            }
+            window
+                .run(&plan(algorithm, at.rank, at.size, 0, range.len() / size))
+                .await?;
+            for (_, piece) in output.within(range) {
+                // SAFETY: as above; the output has the input's pieces.
+                unsafe { kernel.narrow(slot(piece.offset), piece.data, piece.len / size, at.size) };
+            }
+            turn::pause().await;
+        }
+    }
+    Ok(())
+}
+
+pub(crate) async fn broadcast(
+    at: Endpoint<'_>,
+    stamp: &Stamp<'_>,
+    algorithm: Algorithm,
+    buffer: &Buffer,
+    root: usize,
+) -> Result<()> {
+    at.backend.barrier(stamp).await?;
+    let work = Block::new(buffer.len().min(WINDOW))?;
+    let window = Window {
+        at,
+        work: &work,
+        unit: 1,
+        reduction: None,
+    };
+    for start in (0..buffer.len()).step_by(WINDOW) {
+        let range = start..buffer.len().min(start + WINDOW);
+        if at.rank == root {
+            // SAFETY: the window is our own memory, and no shorter than the range.
+            unsafe { buffer.read(range.clone(), work.data()) };
+        }
+        window
+            .run(&plan(algorithm, at.rank, at.size, root, range.len()))
+            .await?;
+        if at.rank != root {
+            // SAFETY: as above, and the schedule has filled it.
+            unsafe { buffer.write(range, work.data()) };
+        }
+        turn::pause().await;
+    }
+    Ok(())
+}
+
+struct Window<'a> {
+    at: Endpoint<'a>,
+    work: &'a Block,
+    /// Bytes per element of the schedule.
+    unit: usize,
+    /// With the space where operands arrive.
+    reduction: Option<(Kernel, &'a Block)>,
+}
+
+impl Window<'_> {
+    fn part(&self, block: &Block, elements: &Range<usize>) -> Buffer {
+        // SAFETY: both blocks outlive the round that uses the buffer.
+        unsafe { Buffer::of_block(block, elements.start * self.unit..elements.end * self.unit) }
+    }
+
+    async fn run(&self, rounds: &[Round]) -> Result<()> {
+        for round in rounds {
+            let sends: Vec<_> = round
+                .sends
+                .iter()
+                .map(|send| (send.to, self.part(self.work, &send.range)))
+                .collect();
+            let mut used = 0;
+            let receives: Vec<_> = (round.receives.iter())
+                .map(|receive| {
+                    match self
+                        .reduction
+                        .filter(|_| !matches!(receive.merge, Merge::Copy))
+                    {
+                        None => (receive.from, self.part(self.work, &receive.range)),
+                        Some((_, scratch)) => {
+                            used += receive.range.len();
+                            (
+                                receive.from,
+                                self.part(scratch, &(used - receive.range.len()..used)),
+                            )
+                        }
+                    }
+                })
+                .collect();
+            self.transfer(&sends, &receives).await?;
+            for (receive, (_, arrived)) in round.receives.iter().zip(&receives) {
+                let ours = self.part(self.work, &receive.range).pieces()[0].data;
+                let theirs = arrived.pieces()[0].data;
+                let (kernel, left, right) = match (self.reduction, &receive.merge) {
+                    (Some((kernel, _)), Merge::ReduceOursFirst) => (kernel, ours, theirs),
+                    (Some((kernel, _)), Merge::ReduceTheirsFirst) => (kernel, theirs, ours),
+                    _ => continue,
+                };
+                // SAFETY: both operands hold that many accumulators.
+                unsafe { kernel.combine(left, right, ours, receive.range.len()) };
+            }
+        }
+        Ok(())
+    }
+
+    /// Moves a round's messages: different peers together, and one peer's in order.
+    async fn transfer(
+        &self,
+        sends: &[(usize, Buffer)],
+        receives: &[(usize, Buffer)],
+    ) -> Result<()> {
+        let transport = self.at.backend.transport();
+        let envelope = |data: &Buffer| Envelope {
+            tag: TAG_LIMIT,
+            bytes: data.len() as u64,
+            ..Envelope::default()
+        };
+        let mut works: Vec<Work<'_>> = Vec::new();
+        for (list, sending) in [(sends, true), (receives, false)] {
+            for (index, &(peer, _)) in list.iter().enumerate() {
+                if list[..index].iter().any(|earlier| earlier.0 == peer) {
+                    continue;
+                }
+                works.push(Box::pin(async move {
+                    for (_, data) in list.iter().filter(|message| message.0 == peer) {
+                        if sending {
+                            transport.send(peer, envelope(data), data).await?;
+                        } else if !transport.receive(peer, envelope(data), data).await?.fits(&envelope(data)) {
+                            bail!(Backend, "rank {peer} runs a different schedule. Use one version of alcoll on all ranks.");
+                        }
+                    }
+                    Ok(())
+                }));
+            }
+        }
+        turn::join(works).await
+    }
+}

@@ -1,0 +1,178 @@
+//! Calls that outlived their first attempt, where any thread can advance them.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::task::Poll;
+use std::time::{Duration, Instant};
+
+use crate::{Error, Outcome, Result, Turn, Work, lock};
+
+/// How often blocked work checks on its peers, its deadline and signals.
+pub(crate) const TICK: Duration = Duration::from_millis(50);
+
+/// A call in progress, with its lane and its number there.
+pub(crate) struct Job {
+    pub lane: usize,
+    pub number: u64,
+    pub work: Work<'static, Outcome>,
+}
+
+/// Where a queued job's result arrives.
+#[derive(Default)]
+pub(crate) struct Slot {
+    done: AtomicBool,
+    result: Mutex<Option<Result<Outcome>>>,
+    /// Whom the job's lane was blocked on at the last audit.
+    pub awaited: Mutex<Vec<usize>>,
+    /// Whether shutdown gives the job time to finish.
+    lingers: bool,
+}
+
+impl Slot {
+    pub fn finished(result: Result<Outcome>) -> Arc<Self> {
+        Arc::new(Self {
+            done: true.into(),
+            result: Some(result).into(),
+            ..Self::default()
+        })
+    }
+
+    /// Once true, the job no longer touches its tensors.
+    pub fn is_done(&self) -> bool {
+        self.done.load(SeqCst)
+    }
+
+    pub fn take(&self) -> Option<Result<Outcome>> {
+        lock(&self.result).take()
+    }
+}
+
+type Entry = (Job, Arc<Slot>);
+
+struct Active {
+    lanes: BTreeMap<usize, VecDeque<Entry>>,
+    next_audit: Instant,
+}
+
+/// What one pass over the queue found.
+#[derive(Default)]
+pub(crate) struct Sweep {
+    pub progressed: bool,
+    pub finished: bool,
+    pub unsignalled: bool,
+}
+
+pub(crate) struct Queue {
+    /// New jobs wait here, so that submitting never waits for a poll.
+    inbox: Mutex<Vec<Entry>>,
+    active: Mutex<Active>,
+    len: AtomicUsize,
+    lingering: AtomicUsize,
+}
+
+impl Queue {
+    pub fn new() -> Self {
+        let active = Mutex::new(Active {
+            lanes: BTreeMap::new(),
+            next_audit: Instant::now(),
+        });
+        Self {
+            inbox: Mutex::default(),
+            active,
+            len: 0.into(),
+            lingering: 0.into(),
+        }
+    }
+
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.len.load(SeqCst) == 0
+    }
+
+    pub fn has_lingering(&self) -> bool {
+        self.lingering.load(SeqCst) > 0
+    }
+
+    pub fn push(&self, job: Job, lingers: bool) -> Arc<Slot> {
+        let slot = Arc::new(Slot {
+            lingers,
+            ..Slot::default()
+        });
+        self.lingering.fetch_add(lingers.into(), SeqCst);
+        self.len.fetch_add(1, SeqCst);
+        lock(&self.inbox).push((job, slot.clone()));
+        slot
+    }
+
+    /// Polls the first job of each lane, unless another thread is doing so.
+    pub fn try_sweep(&self) -> Sweep {
+        self.active
+            .try_lock()
+            .map_or_else(|_| Sweep::default(), |active| self.poll_all(active, false))
+    }
+
+    /// Polls the first job of each lane.
+    pub fn sweep(&self, audit: bool) -> Sweep {
+        self.poll_all(lock(&self.active), audit)
+    }
+
+    /// Ends a job with `error`, unless it has ended.
+    pub fn cancel(&self, slot: &Arc<Slot>, error: Error) {
+        let mut active = lock(&self.active);
+        self.admit(&mut active);
+        for jobs in active.lanes.values_mut() {
+            let position = jobs.iter().position(|entry| Arc::ptr_eq(&entry.1, slot));
+            if let Some(entry) = position.and_then(|position| jobs.remove(position)) {
+                return self.finish(entry, Err(error));
+            }
+        }
+    }
+
+    fn admit(&self, active: &mut Active) {
+        for entry in lock(&self.inbox).drain(..) {
+            // A blocking call is queued only once it stalls, so it may come after later calls.
+            let jobs = active.lanes.entry(entry.0.lane).or_default();
+            jobs.insert(
+                jobs.partition_point(|queued| queued.0.number < entry.0.number),
+                entry,
+            );
+        }
+    }
+
+    fn poll_all(&self, mut active: MutexGuard<'_, Active>, audit: bool) -> Sweep {
+        self.admit(&mut active);
+        let now = Instant::now();
+        let audit = audit || now >= active.next_audit;
+        if audit {
+            active.next_audit = now + TICK;
+        }
+        let mut sweep = Sweep::default();
+        active.lanes.retain(|_, jobs| {
+            let Some((job, _)) = jobs.front_mut() else {
+                return false;
+            };
+            let turn = Turn::new(audit);
+            if let Poll::Ready(result) = turn.poll(&mut job.work) {
+                self.finish(jobs.pop_front().expect("just polled"), result);
+                sweep.finished = true;
+            } else if audit {
+                let awaited = turn.awaited();
+                jobs.iter()
+                    .for_each(|(_, slot)| lock(&slot.awaited).clone_from(&awaited));
+            }
+            sweep.progressed |= turn.progressed() || sweep.finished;
+            sweep.unsignalled |= turn.is_unsignalled();
+            !jobs.is_empty()
+        });
+        sweep
+    }
+
+    fn finish(&self, (job, slot): Entry, result: Result<Outcome>) {
+        drop(job);
+        *lock(&slot.result) = Some(result);
+        self.lingering.fetch_sub(slot.lingers.into(), SeqCst);
+        self.len.fetch_sub(1, SeqCst);
+        slot.done.store(true, SeqCst);
+    }
+}

@@ -1,0 +1,129 @@
+//! The `ALCOLL_` variables that a running job reads.
+
+use std::io::Write;
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
+use std::time::Duration;
+
+use crate::{Result, bail};
+
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30 * 60);
+
+/// How much goes to standard error.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Level {
+    /// Nothing; errors are raised, not printed.
+    Error,
+    /// Ranks that are late, and errors that nobody waited for.
+    Warn,
+    /// Also what start-up chose.
+    Info,
+    /// Also every call.
+    Debug,
+}
+
+static LEVEL: AtomicU8 = AtomicU8::new(Level::Warn as u8);
+
+/// Prints a line if `ALCOLL_LOG` asks for that level.
+#[inline]
+pub fn log(level: Level, text: impl FnOnce() -> String) {
+    if level as u8 <= LEVEL.load(Relaxed) {
+        // One write keeps ranks' lines apart, and a closed stream must not fail the call.
+        let _ = std::io::stderr().write_all(format!("alcoll: {}\n", text()).as_bytes());
+    }
+}
+
+/// What the environment says about a job.
+#[derive(Clone, Debug)]
+pub struct Settings {
+    /// `ALCOLL_BACKEND`, in lower case.
+    pub backend: Option<String>,
+    /// `ALCOLL_TIMEOUT`: how long a call may stand still.
+    pub timeout: Duration,
+    /// `ALCOLL_PROGRESS_CPU`, for this rank.
+    pub progress_cpu: Option<usize>,
+    /// `ALCOLL_TRACE`.
+    pub trace: Option<PathBuf>,
+}
+
+fn variable(name: &str) -> Option<String> {
+    let value = std::env::var_os(name)?
+        .to_string_lossy()
+        .trim()
+        .to_lowercase();
+    (!value.is_empty()).then_some(value)
+}
+
+/// A positive number of seconds as a duration; infinity is for ever.
+pub fn timeout_from_seconds(seconds: f64) -> Option<Duration> {
+    (seconds > 0.0).then(|| Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX))
+}
+
+impl Settings {
+    /// Reads the variables, and applies `ALCOLL_LOG`.
+    pub fn from_environment(local_rank: usize) -> Result<Self> {
+        let level = match variable("ALCOLL_LOG").as_deref() {
+            Some("error" | "off") => Level::Error,
+            None | Some("warn" | "warning") => Level::Warn,
+            Some("info") => Level::Info,
+            Some("debug") => Level::Debug,
+            Some(other) => bail!(
+                Value,
+                "ALCOLL_LOG is {other:?}. Set it to error, warn, info or debug."
+            ),
+        };
+        LEVEL.store(level as u8, Relaxed);
+        let timeout = match variable("ALCOLL_TIMEOUT") {
+            None => DEFAULT_TIMEOUT,
+            Some(text) => match text.parse().ok().and_then(timeout_from_seconds) {
+                Some(timeout) => timeout,
+                None => bail!(
+                    Value,
+                    "ALCOLL_TIMEOUT is {text:?}. Set it to a positive number of seconds, such as 600, or to inf."
+                ),
+            },
+        };
+        Ok(Self {
+            backend: variable("ALCOLL_BACKEND"),
+            timeout,
+            progress_cpu: variable("ALCOLL_PROGRESS_CPU")
+                .map(|text| pick_cpu(&text, local_rank))
+                .transpose()?,
+            trace: std::env::var_os("ALCOLL_TRACE")
+                .filter(|path| !path.is_empty())
+                .map(PathBuf::from),
+        })
+    }
+}
+
+fn pick_cpu(text: &str, local_rank: usize) -> Result<usize> {
+    let cpus: Option<Vec<usize>> = text.split(',').map(|cpu| cpu.trim().parse().ok()).collect();
+    let cpu = match cpus.as_deref() {
+        Some(&[cpu]) => cpu,
+        Some(cpus) if local_rank < cpus.len() => cpus[local_rank],
+        _ => bail!(
+            Value,
+            "ALCOLL_PROGRESS_CPU is {text:?}. Set it to one CPU number, or to one for each local rank, such as 6,7."
+        ),
+    };
+    // Only a trial tells: the CPU may lie outside this thread's affinity and still be allowed.
+    let trial = std::thread::Builder::new().spawn(move || pin_this_thread(cpu));
+    if trial.is_ok_and(|trial| !trial.join().unwrap_or(false)) {
+        bail!(
+            Value,
+            "ALCOLL_PROGRESS_CPU names CPU {cpu}, which this process may not use. Choose one from the job's cpuset."
+        );
+    }
+    Ok(cpu)
+}
+
+/// Tells whether the system agreed.
+pub(crate) fn pin_this_thread(cpu: usize) -> bool {
+    // SAFETY: an all-zero set is empty, and `cpu` lies within it.
+    cpu < libc::CPU_SETSIZE as usize
+        && unsafe {
+            let mut set: libc::cpu_set_t = std::mem::zeroed();
+            libc::CPU_SET(cpu, &mut set);
+            libc::sched_setaffinity(0, size_of_val(&set), &set) == 0
+        }
+}

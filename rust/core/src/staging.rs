@@ -1,0 +1,166 @@
+//! Dense stand-ins for tensors that a backend cannot use as they are.
+//!
+//! A view is packed if it is strided or encoded. An input is also copied if an output overlaps it
+//! in any way other than being the same tensor, since backends read and write in chunks.
+
+use smallvec::{SmallVec, smallvec};
+
+use crate::strided::Direction;
+use crate::{Block, Call, Kind, Result, STRIDE, Tensor, bail, turn};
+
+/// The copies to make before and after a call.
+#[derive(Default)]
+pub(crate) struct Staging {
+    blocks: Vec<Block>,
+    /// Each view, with the index of the block that stands in for it.
+    before: Vec<(Tensor, usize)>,
+    after: Vec<(Tensor, usize)>,
+}
+
+fn same_view(input: &Tensor, output: &Tensor) -> bool {
+    input.data == output.data && input.layout == output.layout && input.shape == output.shape
+}
+
+impl Staging {
+    /// Points `call` at dense stand-ins where it needs them. With `isolate`, all inputs get one.
+    #[inline]
+    pub fn plan(call: &mut Call, rank: usize, isolate: bool) -> Result<Option<Box<Self>>> {
+        let plain = match (&call.inputs[..], &call.outputs[..]) {
+            ([], []) => true,
+            ([only], []) | ([], [only]) => only.is_dense(),
+            ([input], [output]) if input.is_dense() && output.is_dense() => {
+                !input.overlaps(output) || (works_in_place(call.kind) && input.data == output.data)
+            }
+            _ => false,
+        };
+        if plain && !isolate {
+            Ok(None)
+        } else {
+            Self::plan_in_full(call, rank, isolate)
+        }
+    }
+
+    fn plan_in_full(call: &mut Call, rank: usize, isolate: bool) -> Result<Option<Box<Self>>> {
+        let in_place: SmallVec<[bool; 64]> = (0..call.inputs.len())
+            .map(|index| {
+                let output = call
+                    .outputs
+                    .get(index)
+                    .filter(|_| works_in_place(call.kind));
+                output.is_some_and(|output| same_view(&call.inputs[index], output))
+            })
+            .collect();
+        let endangered = endangered_inputs(call, &in_place)?;
+        let reads = call.kind.reads_inputs(rank);
+        let mut staging = Self::default();
+        for (index, input) in call.inputs.iter_mut().enumerate() {
+            if in_place[index] && matches!(call.kind, Kind::Broadcast { root } if root == rank) {
+                // The root of an in-place broadcast writes nothing.
+                if !input.is_dense() {
+                    let view = staging.replace(input)?;
+                    staging.before.push(view);
+                    call.outputs[index] = input.clone();
+                }
+            } else if reads && (!input.is_dense() || endangered[index] || isolate) {
+                let view = staging.replace(input)?;
+                if in_place[index] {
+                    call.outputs[index] = input.clone();
+                    staging.after.push(view.clone());
+                }
+                staging.before.push(view);
+            }
+        }
+        for output in call.outputs.iter_mut().filter(|output| !output.is_dense()) {
+            let view = staging.replace(output)?;
+            staging.after.push(view);
+        }
+        Ok((!staging.blocks.is_empty()).then(|| Box::new(staging)))
+    }
+
+    /// Moves `tensor` to a new block, and gives what it was.
+    fn replace(&mut self, tensor: &mut Tensor) -> Result<(Tensor, usize)> {
+        let block = Block::new(tensor.bytes)?;
+        let view = (tensor.clone(), self.blocks.len());
+        (tensor.data, tensor.layout) = (block.data(), None);
+        self.blocks.push(block);
+        Ok(view)
+    }
+
+    /// Packs the inputs without a pause.
+    pub fn pack_now(&mut self) {
+        for (view, block) in std::mem::take(&mut self.before) {
+            for portion in view.portions(STRIDE) {
+                // SAFETY: the block was allocated for this view.
+                unsafe { view.transfer(Direction::Pack, self.blocks[block].data(), portion) };
+            }
+        }
+    }
+
+    pub async fn copy(&self, way: Direction) {
+        let views = if way == Direction::Pack {
+            &self.before
+        } else {
+            &self.after
+        };
+        let mut copied = 0;
+        for (view, block) in views {
+            for portion in view.portions(STRIDE) {
+                if copied >= STRIDE {
+                    copied = 0;
+                    turn::pause().await;
+                }
+                copied += portion.len();
+                // SAFETY: the block was allocated for this view.
+                unsafe { view.transfer(way, self.blocks[*block].data(), portion) };
+            }
+        }
+    }
+}
+
+fn works_in_place(kind: Kind) -> bool {
+    matches!(
+        kind,
+        Kind::Allreduce { .. } | Kind::Reduce { .. } | Kind::Broadcast { .. }
+    )
+}
+
+/// Which inputs another tensor's result might overwrite. Refuses outputs that would overwrite
+/// each other with different values; tied weights, reduced in place, get the same ones.
+fn endangered_inputs(call: &Call, in_place: &[bool]) -> Result<SmallVec<[bool; 64]>> {
+    let updated = |index: usize| in_place.get(index) == Some(&true);
+    // Each tensor once, with the index of the input that it is, and whether it is written.
+    let inputs = call
+        .inputs
+        .iter()
+        .enumerate()
+        .map(|(index, input)| (input, Some(index), updated(index)));
+    let outputs = (call.outputs.iter().enumerate())
+        .filter(|(index, _)| !updated(*index))
+        .map(|(_, output)| (output, None, true));
+    let mut all: SmallVec<[_; 8]> = inputs
+        .chain(outputs)
+        .filter(|entry| entry.0.bytes > 0)
+        .collect();
+    all.sort_unstable_by_key(|entry| entry.0.span().start);
+
+    let mut endangered = smallvec![false; call.inputs.len()];
+    for (position, &(first, first_input, first_written)) in all.iter().enumerate() {
+        let later = all[position + 1..]
+            .iter()
+            .take_while(|entry| entry.0.overlaps(first));
+        for &(second, second_input, second_written) in later {
+            first_input.inspect(|&index| endangered[index] |= second_written);
+            second_input.inspect(|&index| endangered[index] |= first_written);
+            let certain = first.data == second.data || (first.is_dense() && second.is_dense());
+            let tied =
+                first_input.is_some() && second_input.is_some() && first.element == second.element;
+            if first_written && second_written && certain && !tied {
+                bail!(
+                    Value,
+                    "the outputs {first} and {second} share memory. Give each its own."
+                );
+            }
+        }
+    }
+    Ok(endangered)
+}

@@ -1,0 +1,117 @@
+//! A call that has its turn, and the ways to see it through.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::engine::Engine;
+use crate::queue::{Job, Slot};
+use crate::{Communicator, Error, ErrorKind, Interrupt, Outcome, Result, Waited, lock};
+
+/// A submitted call. It must be finished or detached, since later calls wait for it.
+#[must_use]
+pub struct Task<'a> {
+    pub(crate) communicator: &'a Communicator,
+    pub(crate) job: Job,
+}
+
+/// A call that goes on by itself. Its tensors must stay valid until it [is done](Self::is_done).
+pub struct Request {
+    engine: Arc<Engine>,
+    slot: Arc<Slot>,
+}
+
+impl Task<'_> {
+    /// Gives a small call a few microseconds. If that gives its result, the task is spent.
+    #[inline]
+    pub fn try_briefly(&mut self) -> Option<Result<Outcome>> {
+        self.communicator.engine.attempt_briefly(&mut self.job)
+    }
+
+    /// Blocks until the call has ended. An interrupt ends the communicator, because its peers
+    /// may be anywhere in the call.
+    pub fn finish(mut self, interrupt: Interrupt<'_>) -> Result<Outcome> {
+        let engine = &self.communicator.engine;
+        match engine.attempt(&mut self.job) {
+            Some(result) => result,
+            None => complete(
+                self.communicator,
+                &engine.queue.push(self.job, false),
+                interrupt,
+            ),
+        }
+    }
+
+    /// Blocks until both calls have ended, advancing them together. Gives the second's outcome.
+    pub fn finish_with(mut self, second: Self, interrupt: Interrupt<'_>) -> Result<Outcome> {
+        let (communicator, engine) = (self.communicator, &self.communicator.engine);
+        let first = engine
+            .poll(&mut self.job)
+            .map_err(|_| engine.queue.push(self.job, false));
+        let second = second.finish(interrupt);
+        let first = first.unwrap_or_else(|slot| complete(communicator, &slot, interrupt));
+        second.and_then(|outcome| first.map(|_| outcome))
+    }
+
+    /// Leaves the call to the progress thread. With `eager` it gets one poll here first, which
+    /// is often all that a small call needs.
+    pub fn detach(mut self, eager: bool) -> Request {
+        let engine = self.communicator.engine.clone();
+        let slot = match eager.then(|| engine.poll(&mut self.job)) {
+            Some(Ok(result)) => Slot::finished(result),
+            _ => engine.detach(self.job, true),
+        };
+        Request { engine, slot }
+    }
+}
+
+fn complete(
+    communicator: &Communicator,
+    slot: &Arc<Slot>,
+    interrupt: Interrupt<'_>,
+) -> Result<Outcome> {
+    let engine = &communicator.engine;
+    if engine.wait(slot, None, interrupt) == Waited::Interrupted
+        && engine.process.is_current()
+        && !slot.is_done()
+    {
+        let text = format!(
+            "rank {} was interrupted in the middle of a call.",
+            communicator.rank()
+        );
+        let ours = Error::new(ErrorKind::Unusable, text.clone());
+        communicator.fail(&Error::new(ErrorKind::PeerInterrupted, text), ours.clone());
+        engine.queue.cancel(slot, ours);
+    }
+    take(engine, slot)
+}
+
+pub(crate) fn take(engine: &Engine, slot: &Slot) -> Result<Outcome> {
+    let result = engine.process.is_current().then(|| slot.take()).flatten();
+    result.unwrap_or_else(|| {
+        let text =
+            "this call belongs to the process that this one was forked from. Wait for it there.";
+        Err(Error::new(ErrorKind::Unusable, text))
+    })
+}
+
+impl Request {
+    /// Whether the call has ended. In a forked child nothing runs, so there it has.
+    pub fn is_done(&self) -> bool {
+        self.slot.is_done() || !self.engine.process.is_current()
+    }
+
+    /// Waits, helping all calls along. However the wait ends, the call goes on.
+    pub fn wait(&self, limit: Option<Duration>, interrupt: Interrupt<'_>) -> Waited {
+        self.engine.wait(&self.slot, limit, interrupt)
+    }
+
+    /// The ranks that the call was last seen waiting for.
+    pub fn awaited(&self) -> Vec<usize> {
+        lock(&self.slot.awaited).clone()
+    }
+
+    /// The result of a call that is done. It can be taken once.
+    pub fn take(&self) -> Result<Outcome> {
+        take(&self.engine, &self.slot)
+    }
+}

@@ -1,0 +1,199 @@
+//! A front end's tensor, as core sees it.
+
+use std::fmt;
+use std::ops::Range;
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use crate::DType;
+use crate::strided::{Encoding, Layout};
+
+/// The lengths of a tensor's axes.
+pub type Shape = SmallVec<[usize; 4]>;
+
+/// What a tensor holds.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Element {
+    /// Numbers that can be reduced.
+    Number(DType),
+    /// Fixed-size items that can only be moved, with the name and size of their type.
+    Opaque(Arc<(String, usize)>),
+}
+
+impl Element {
+    /// The element type called `name`, of `size` bytes.
+    pub fn named(name: &str, size: usize) -> Self {
+        match DType::from_name(name) {
+            Some(dtype) if dtype.size() == size => Self::Number(dtype),
+            _ => Self::Opaque(Arc::new((name.to_owned(), size))),
+        }
+    }
+
+    /// Bytes per element.
+    #[inline]
+    pub fn size(&self) -> usize {
+        match self {
+            Self::Number(dtype) => dtype.size(),
+            Self::Opaque(opaque) => opaque.1,
+        }
+    }
+
+    /// The name of the type.
+    pub fn name(&self) -> &str {
+        match self {
+            Self::Number(dtype) => dtype.name(),
+            Self::Opaque(opaque) => &opaque.0,
+        }
+    }
+
+    /// The dtype, if these are numbers.
+    #[inline]
+    pub fn dtype(&self) -> Option<DType> {
+        match self {
+            Self::Number(dtype) => Some(*dtype),
+            Self::Opaque(_) => None,
+        }
+    }
+}
+
+/// Where a tensor's memory is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Device {
+    /// Memory that the CPU can address.
+    Host,
+    /// The CUDA device with this index.
+    Cuda(i32),
+    /// The SYCL device with this index.
+    Sycl(i32),
+}
+
+impl fmt::Display for Device {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Host => write!(out, "the host"),
+            Self::Cuda(index) => write!(out, "CUDA device {index}"),
+            Self::Sycl(index) => write!(out, "SYCL device {index}"),
+        }
+    }
+}
+
+/// Borrowed memory with an element type and a shape.
+#[derive(Clone, Debug)]
+pub struct Tensor {
+    pub(crate) data: *mut u8,
+    pub(crate) element: Element,
+    pub(crate) shape: Shape,
+    pub(crate) bytes: usize,
+    pub(crate) device: Device,
+    /// Absent when the elements lie in row-major order and mean what they say.
+    pub(crate) layout: Option<Box<Layout>>,
+}
+
+// SAFETY: the constructor makes its caller vouch for the memory on any thread.
+unsafe impl Send for Tensor {}
+// SAFETY: as above.
+unsafe impl Sync for Tensor {}
+
+impl Tensor {
+    /// Describes memory. `strides` are in bytes; `None` means row-major.
+    ///
+    /// # Safety
+    /// Every element must stay valid, and writable if the tensor is a call's output, until the
+    /// call that takes the tensor has ended.
+    #[inline]
+    pub unsafe fn new(
+        data: *mut u8,
+        element: Element,
+        shape: Shape,
+        strides: Option<&[isize]>,
+        device: Device,
+    ) -> Self {
+        let size = element.size();
+        let bytes = shape
+            .iter()
+            .fold(size, |bytes, &len| bytes.saturating_mul(len));
+        let layout = (strides.filter(|_| bytes > 0))
+            .and_then(|strides| Layout::unless_row_major(&shape, strides, size));
+        Self {
+            data,
+            element,
+            shape,
+            bytes,
+            device,
+            layout,
+        }
+    }
+
+    /// Declares that the memory holds each value in `encoding`.
+    pub fn set_encoding(&mut self, encoding: Encoding) {
+        if self.bytes > 0 && encoding != Encoding::default() {
+            let row_major = || Layout::row_major(self.bytes);
+            self.layout.get_or_insert_with(row_major).encoding = encoding;
+        }
+    }
+
+    /// The first element.
+    pub fn data(&self) -> *mut u8 {
+        self.data
+    }
+
+    /// What the tensor holds.
+    pub fn element(&self) -> &Element {
+        &self.element
+    }
+
+    /// The lengths of the axes.
+    pub fn shape(&self) -> &[usize] {
+        &self.shape
+    }
+
+    /// The size of all elements together.
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    /// Whether a backend can use the memory as it is.
+    pub fn is_dense(&self) -> bool {
+        self.layout.is_none()
+    }
+
+    /// The length of axis 0. A 0-d tensor counts as one row.
+    pub(crate) fn rows(&self) -> usize {
+        self.shape.first().copied().unwrap_or(1)
+    }
+
+    /// The shape of one row.
+    pub(crate) fn row_shape(&self) -> &[usize] {
+        self.shape.get(1..).unwrap_or_default()
+    }
+
+    pub(crate) fn row_bytes(&self) -> usize {
+        (self.row_shape().iter()).fold(self.element.size(), |bytes, &len| bytes.saturating_mul(len))
+    }
+
+    /// The addresses from the lowest byte to the highest.
+    pub(crate) fn span(&self) -> Range<usize> {
+        let reach = self
+            .layout
+            .as_ref()
+            .map_or(0..self.bytes as isize, |layout| layout.reach());
+        let address = |offset| self.data.addr().wrapping_add_signed(offset);
+        address(reach.start)..address(reach.end)
+    }
+
+    /// Whether the two tensors may share memory.
+    pub fn overlaps(&self, other: &Self) -> bool {
+        let (ours, theirs) = (self.span(), other.span());
+        ours.start.max(theirs.start) < ours.end.min(theirs.end)
+    }
+}
+
+impl fmt::Display for Tensor {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.element {
+            Element::Number(DType::BigInt) => write!(out, "int"),
+            _ => write!(out, "{}{:?}", self.element.name(), self.shape()),
+        }
+    }
+}

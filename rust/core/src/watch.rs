@@ -1,0 +1,97 @@
+//! Keeps an eye on a call: warns when it stands still, and ends it at the timeout.
+
+use std::future::Future;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::pin::Pin;
+use std::task::{Context, Poll};
+use std::time::{Duration, Instant};
+
+use crate::engine::Engine;
+use crate::{Error, ErrorKind, Level, Result, Turn, log, name_ranks, panic_text};
+
+/// The first warning comes after this long, and each further one after twice the wait before.
+const WARN_AFTER: Duration = Duration::from_secs(60);
+
+/// What a [`Watch`] says about its call.
+pub(crate) trait Subject {
+    fn rank(&self) -> usize;
+
+    /// Completes "rank 0 waits for rank 1 ...".
+    fn activity(&self) -> String;
+
+    /// Lines that help to find out why a rank is late.
+    fn hints(&self) -> String;
+}
+
+#[derive(Default)]
+pub(crate) struct Watch {
+    /// The first audit since the call last moved.
+    still_since: Option<Instant>,
+    warnings: u32,
+}
+
+impl Watch {
+    /// Polls `work`. A timeout or a panic becomes its result.
+    #[inline]
+    pub fn poll<T>(
+        &mut self,
+        work: Pin<&mut impl Future<Output = Result<T>>>,
+        context: &mut Context<'_>,
+        engine: &Engine,
+        subject: &impl Subject,
+    ) -> Poll<Result<T>> {
+        let poll = catch_unwind(AssertUnwindSafe(|| work.poll(context))).unwrap_or_else(|panic| {
+            Poll::Ready(Err(Error::new(ErrorKind::Backend, panic_text(&*panic))))
+        });
+        if poll.is_pending() {
+            let turn = Turn::of(context);
+            if turn.progressed() {
+                *self = Self::default();
+            } else if turn.is_audit() {
+                self.audit(turn, engine, subject)?;
+            }
+        }
+        poll
+    }
+
+    #[cold]
+    fn audit(&mut self, turn: &Turn, engine: &Engine, subject: &dyn Subject) -> Result<()> {
+        let waited = self.still_since.get_or_insert_with(Instant::now).elapsed();
+        let timeout = engine.timeout();
+        let state = |waited: Duration| {
+            let awaited = turn.awaited();
+            let whom = if awaited.is_empty() {
+                "an earlier call".to_owned()
+            } else {
+                name_ranks(&awaited)
+            };
+            format!(
+                "rank {} waited {} s for {whom} {}",
+                subject.rank(),
+                waited.as_secs_f64(),
+                subject.activity()
+            )
+        };
+        if waited >= timeout {
+            let message = format!(
+                "{}\n{}Check that every rank makes this call, or raise ALCOLL_TIMEOUT if it is only slow.",
+                state(timeout),
+                subject.hints()
+            );
+            return Err(Error::new(ErrorKind::Timeout, message));
+        }
+        let warn_at = WARN_AFTER.saturating_mul(1 << self.warnings.min(30));
+        if waited >= warn_at {
+            self.warnings += 1;
+            log(Level::Warn, || {
+                format!(
+                    "warning: {}. It gives up at {} s (ALCOLL_TIMEOUT).",
+                    state(warn_at),
+                    timeout.as_secs_f64()
+                )
+            });
+            engine.trace.as_ref().inspect(|trace| trace.flush());
+        }
+        Ok(())
+    }
+}

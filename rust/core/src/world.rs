@@ -1,0 +1,119 @@
+//! The life of a job in one process, from start-up to shutdown.
+
+use std::future::poll_fn;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::engine::Engine;
+use crate::queue::Job;
+use crate::trace::Trace;
+use crate::watch::{Subject, Watch};
+use crate::{
+    Communicator, Error, ErrorKind, Interrupt, Level, Outcome, Result, Settings, Startup, Waited,
+    log, task,
+};
+
+/// All ranks of a job, and the engine that their communicators share.
+pub struct World {
+    communicator: Arc<Communicator>,
+}
+
+struct Starting(usize);
+
+impl Subject for Starting {
+    fn rank(&self) -> usize {
+        self.0
+    }
+
+    fn activity(&self) -> String {
+        "at start-up".to_owned()
+    }
+
+    fn hints(&self) -> String {
+        "Each rank joins at its first call of alcoll, and all must run on one host as one user.\n"
+            .to_owned()
+    }
+}
+
+impl World {
+    /// Blocks until all ranks have met.
+    pub fn start(
+        settings: &Settings,
+        rank: usize,
+        size: usize,
+        startup: Arc<dyn Startup>,
+        interrupt: Interrupt<'_>,
+    ) -> Result<Self> {
+        let trace = settings
+            .trace
+            .as_deref()
+            .map(|path| Trace::open(path, rank))
+            .transpose()?;
+        let engine = Arc::new(Engine::new(settings.timeout, settings.progress_cpu, trace));
+        let work = Box::pin({
+            let (engine, startup) = (engine.clone(), startup.clone());
+            async move {
+                let (mut connecting, mut watch) = (startup.connect(), Watch::default());
+                let poll = poll_fn(|context| {
+                    watch.poll(
+                        std::pin::Pin::new(&mut connecting),
+                        context,
+                        &engine,
+                        &Starting(rank),
+                    )
+                });
+                poll.await
+                    .inspect_err(|error| startup.abandon(error))
+                    .map(Outcome::Backend)
+            }
+        });
+        let slot = engine.queue.push(
+            Job {
+                lane: 0,
+                number: 0,
+                work,
+            },
+            false,
+        );
+        if engine.wait(&slot, None, interrupt) == Waited::Interrupted {
+            let error = Error::new(
+                ErrorKind::PeerInterrupted,
+                format!("rank {rank} was interrupted at start-up."),
+            );
+            startup.abandon(&error);
+            engine.queue.cancel(&slot, error);
+        }
+        let Outcome::Backend(backend) = task::take(&engine, &slot)? else {
+            unreachable!("start-up gives a backend");
+        };
+        log(Level::Info, || {
+            format!("rank {rank} of {size} uses backend {}", backend.name())
+        });
+        engine.set_doorbell(backend.doorbell());
+        Ok(Self {
+            communicator: Communicator::new(engine, "world".to_owned(), backend, rank, size),
+        })
+    }
+
+    /// The communicator of all ranks.
+    #[inline]
+    pub fn communicator(&self) -> &Arc<Communicator> {
+        &self.communicator
+    }
+
+    /// Changes how long a call may stand still.
+    pub fn set_timeout(&self, timeout: Duration) {
+        self.communicator.engine.set_timeout(timeout);
+    }
+
+    /// Leaves the job, with no wait for other ranks to do so. Non-blocking calls may finish for
+    /// as long as they move; afterwards no queued call touches its tensors.
+    pub fn shutdown(&self, interrupt: Interrupt<'_>) {
+        let engine = &self.communicator.engine;
+        if engine.process.is_current() {
+            engine.linger(interrupt);
+            engine.stop(Communicator::close_for_shutdown);
+            engine.trace.as_ref().inspect(|trace| trace.flush());
+        }
+    }
+}

@@ -1,0 +1,181 @@
+//! Whether each rank can have a core to itself, which decides how a blocked rank waits.
+
+use std::fs::read_to_string;
+use std::path::Path;
+use std::time::Duration;
+
+use alcoll_core::Patience;
+use rustix::thread::{CpuSet, sched_getaffinity};
+
+const WORDS: usize = CpuSet::MAX_CPU / 64;
+
+/// The CPU time that one rank may use.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Allowance {
+    mask: [u64; WORDS],
+    /// The cgroup's quota in cores; infinite if it has none.
+    quota: f64,
+}
+
+/// How the ranks of a host fit on its cores.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fit {
+    /// A core for each.
+    Roomy,
+    /// Ranks take turns on cores, so a waiting one must hand its core over.
+    Crowded,
+    /// Waiting on a core would use up the quota that working ranks need.
+    Throttled,
+}
+
+impl Allowance {
+    pub fn of_this_thread() -> Self {
+        let set = sched_getaffinity(None).ok();
+        let mut mask = [0; WORDS];
+        for cpu in (0..CpuSet::MAX_CPU).filter(|&cpu| set.is_none_or(|set| set.is_set(cpu))) {
+            mask[cpu / 64] |= 1 << (cpu % 64);
+        }
+        let groups = read_to_string("/proc/self/cgroup").unwrap_or_default();
+        Self {
+            mask,
+            quota: quota(&groups, |path| read_to_string(path).ok()),
+        }
+    }
+
+    fn cores(&self) -> usize {
+        self.mask
+            .iter()
+            .map(|word| word.count_ones() as usize)
+            .sum()
+    }
+
+    fn lies_within(&self, other: &Self) -> bool {
+        self.mask
+            .iter()
+            .zip(&other.mask)
+            .all(|(ours, theirs)| ours & !theirs == 0)
+    }
+}
+
+/// The tightest quota from this process's cgroup up to the root, in either cgroup version.
+fn quota(groups: &str, read: impl Fn(&Path) -> Option<String>) -> f64 {
+    let ratio = |quota: &str, period: &str| {
+        Some(quota.trim().parse::<u64>().ok()? as f64 / period.trim().parse::<f64>().ok()?)
+    };
+    let mut tightest = f64::INFINITY;
+    for line in groups.lines() {
+        let Some((controllers, group)) = line
+            .split_once(':')
+            .and_then(|(_, rest)| rest.split_once(':'))
+        else {
+            continue;
+        };
+        for group in Path::new(group.trim_start_matches('/')).ancestors() {
+            let found = if controllers.is_empty() {
+                let limit = read(&Path::new("/sys/fs/cgroup").join(group).join("cpu.max"));
+                limit.and_then(|limit| {
+                    limit
+                        .split_once(' ')
+                        .and_then(|(quota, period)| ratio(quota, period))
+                })
+            } else if controllers.split(',').any(|controller| controller == "cpu") {
+                let file = |name| read(&Path::new("/sys/fs/cgroup/cpu").join(group).join(name));
+                file("cpu.cfs_quota_us")
+                    .zip(file("cpu.cfs_period_us"))
+                    .and_then(|(quota, period)| ratio(&quota, &period))
+            } else {
+                None
+            };
+            tightest = tightest.min(found.unwrap_or(f64::INFINITY));
+        }
+    }
+    tightest
+}
+
+impl Fit {
+    pub fn of(ranks: &[Allowance]) -> Self {
+        let mut union = ranks[0];
+        for rank in ranks {
+            union
+                .mask
+                .iter_mut()
+                .zip(rank.mask)
+                .for_each(|(word, theirs)| *word |= theirs);
+            union.quota = union.quota.min(rank.quota);
+        }
+        let overfull = |set: &Allowance| {
+            ranks.iter().filter(|rank| rank.lies_within(set)).count() > set.cores()
+        };
+        if union.quota < ranks.len().min(union.cores()) as f64 {
+            Self::Throttled
+        } else if overfull(&union) || ranks.iter().any(overfull) {
+            Self::Crowded
+        } else {
+            Self::Roomy
+        }
+    }
+
+    pub fn patience(self) -> Patience {
+        let (spin, yielding) = match self {
+            Self::Roomy => (20, 1000),
+            Self::Crowded => (0, 200),
+            Self::Throttled => (0, 0),
+        };
+        Patience {
+            spin: Duration::from_micros(spin),
+            yielding: Duration::from_micros(yielding),
+        }
+    }
+}
+
+impl std::fmt::Display for Fit {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        out.write_str(match self {
+            Self::Roomy => "each rank has a core, so waits spin first",
+            Self::Crowded => "ranks share cores, so waits yield first",
+            Self::Throttled => "the cgroup's CPU quota is short, so waits sleep at once",
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn fit(masks: &[u64], quota: f64) -> Fit {
+        let allowance = |&first| Allowance {
+            mask: std::array::from_fn(|word| if word == 0 { first } else { 0 }),
+            quota,
+        };
+        Fit::of(&masks.iter().map(allowance).collect::<Vec<_>>())
+    }
+
+    #[test]
+    fn affinity_and_quota_decide_the_fit() {
+        assert_eq!(fit(&[0b11, 0b11], f64::INFINITY), Fit::Roomy);
+        assert_eq!(fit(&[0b01, 0b10], 2.0), Fit::Roomy);
+        assert_eq!(fit(&[0b11, 0b11, 0b11], f64::INFINITY), Fit::Crowded);
+        assert_eq!(fit(&[0b01, 0b01, 0b1110], f64::INFINITY), Fit::Crowded);
+        assert_eq!(fit(&[0b11, 0b11, 0b11], 2.0), Fit::Crowded);
+        assert_eq!(fit(&[0b01, 0b10], 1.5), Fit::Throttled);
+    }
+
+    #[test]
+    fn the_tightest_quota_on_the_way_up_counts() {
+        let read = |path: &Path| {
+            let text = match path.to_str()?.strip_prefix("/sys/fs/cgroup/")? {
+                "pod/box/cpu.max" => "max 100000\n",
+                "pod/cpu.max" => "150000 100000\n",
+                "cpu/job/cpu.cfs_quota_us" => "-1\n",
+                "cpu/cpu.cfs_quota_us" => "300000\n",
+                "cpu/job/cpu.cfs_period_us" | "cpu/cpu.cfs_period_us" => "100000\n",
+                _ => return None,
+            };
+            Some(text.to_owned())
+        };
+        assert_eq!(quota("0::/pod/box\n", read), 1.5);
+        assert_eq!(quota("3:memory:/job\n2:cpu,cpuacct:/job\n", read), 3.0);
+        assert_eq!(quota("0::/\n", read), f64::INFINITY);
+    }
+}

@@ -1,0 +1,347 @@
+//! Point-to-point messages, streamed through one ring for each pair of ranks.
+//!
+//! A receive reads its message straight from the ring. Messages that are in its way, and those
+//! whose senders would otherwise stay blocked, are parked in this process's own memory.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed, Ordering::SeqCst, fence};
+
+use alcoll_core::{Block, Buffer, Envelope, Result, Transport, Work, lock, turn};
+
+use crate::Shm;
+use crate::protocol::steps::Board;
+
+/// The most that is parked before any receive needs it to be.
+const UNASKED: usize = 64 << 20;
+
+/// The most that one poll moves, so that the writer's copy overlaps the reader's.
+const BURST: usize = 64 << 10;
+
+const ENVELOPE: usize = size_of::<Envelope>();
+
+/// This rank's side of the two rings that it shares with one peer.
+#[derive(Default)]
+pub struct Channel {
+    /// Set while a message is going out, and while a receive is reading its own from the ring.
+    sending: AtomicBool,
+    receiving: AtomicBool,
+    /// In order of arrival. Only the last can be incomplete.
+    parked: Mutex<VecDeque<Parked>>,
+}
+
+struct Parked {
+    envelope: Envelope,
+    data: Block,
+    filled: usize,
+}
+
+impl Parked {
+    fn is_complete(&self) -> bool {
+        self.filled == self.data.size()
+    }
+}
+
+pub struct Mailbox {
+    channels: Vec<Channel>,
+    parked_bytes: AtomicUsize,
+}
+
+impl Mailbox {
+    pub fn new(size: usize) -> Self {
+        Self {
+            channels: (0..size).map(|_| Channel::default()).collect(),
+            parked_bytes: 0.into(),
+        }
+    }
+}
+
+/// How an attempt to move a message went.
+enum Step<T> {
+    Done(T),
+    Moved,
+    /// Another call of this process is using the ring.
+    Busy,
+    Blocked,
+}
+
+/// The use of a ring, until dropped.
+struct Claim<'a>(&'a Shm, &'a AtomicBool);
+
+impl Drop for Claim<'_> {
+    fn drop(&mut self) {
+        self.1.store(false, SeqCst);
+        fence(SeqCst);
+        self.0.group.wake(self.0.group.rank);
+    }
+}
+
+/// Visits the one or two runs of ring memory that hold `range` of a message from `position` on.
+fn for_each_run(
+    ring: (*mut u8, usize),
+    position: u32,
+    range: Range<usize>,
+    mut visit: impl FnMut(Range<usize>, *mut u8),
+) -> u32 {
+    let (bytes, capacity) = ring;
+    let at = position as usize & (capacity - 1);
+    let middle = range.end.min(range.start + capacity - at);
+    visit(range.start..middle, bytes.wrapping_add(at));
+    if middle < range.end {
+        visit(middle..range.end, bytes);
+    }
+    position.wrapping_add(range.len() as u32)
+}
+
+impl Shm {
+    /// Repeats `attempt` until it is done, or is blocked on a peer that is out.
+    async fn persist<T>(
+        &self,
+        peer: usize,
+        mut attempt: impl FnMut() -> Result<Step<T>>,
+    ) -> Result<T> {
+        let segment = &self.group.segment;
+        turn::until(|turn| {
+            if turn.is_audit() {
+                turn.awaits([peer]);
+                if peer != self.group.rank {
+                    segment.probe(peer);
+                }
+            }
+            // Looked at first, so that all that the peer sent before it left is seen below.
+            let out = segment.is_out(peer);
+            match attempt() {
+                Ok(Step::Done(value)) => return Some(Ok(value)),
+                Ok(Step::Blocked) if out => return Some(Err(segment.trouble_with(peer))),
+                Ok(Step::Moved) => turn.progress(),
+                Ok(Step::Busy | Step::Blocked) => (),
+                Err(error) => return Some(Err(error)),
+            }
+            None
+        })
+        .await
+    }
+
+    async fn send_message(&self, to: usize, envelope: Envelope, data: &Buffer) -> Result<()> {
+        let (group, sending) = (&self.group, &self.mailbox.channels[to].sending);
+        let claim = || {
+            Ok(if sending.swap(true, SeqCst) {
+                Step::Busy
+            } else {
+                Step::Done(Claim(self, sending))
+            })
+        };
+        let _claim = self.persist(to, claim).await?;
+        let mut sent = None;
+        self.persist(to, || {
+            let (cursors, bytes, capacity) = group.segment.ring(group.rank, to);
+            let (mut position, space) = cursors.space(capacity);
+            let head = if sent.is_none() { ENVELOPE } else { 0 };
+            if space < head.max(1) || group.segment.is_out(to) {
+                return Ok(Step::Blocked);
+            }
+            // SAFETY: the runs are free ring memory, and an envelope has no padding.
+            position = for_each_run((bytes, capacity), position, 0..head, |part, run| unsafe {
+                run.copy_from_nonoverlapping(
+                    (&raw const envelope).cast::<u8>().add(part.start),
+                    part.len(),
+                );
+            });
+            let start = sent.unwrap_or(0);
+            let end = data.len().min(start + BURST.min(space - head));
+            // SAFETY: the runs are free ring memory.
+            cursors.commit(for_each_run(
+                (bytes, capacity),
+                position,
+                start..end,
+                |part, run| unsafe { data.read(part, run) },
+            ));
+            group.wake(to);
+            sent = Some(end);
+            Ok(if end == data.len() {
+                Step::Done(())
+            } else {
+                Step::Moved
+            })
+        })
+        .await
+    }
+
+    /// The envelope at the front of the ring. The ring must be between two messages.
+    fn peek(&self, from: usize) -> Option<Envelope> {
+        let (cursors, bytes, capacity) = self.group.segment.ring(from, self.group.rank);
+        let (position, available) = cursors.content();
+        let mut envelope = Envelope::default();
+        (available >= ENVELOPE).then(|| {
+            // SAFETY: the runs are committed ring memory, and any bits make an envelope.
+            for_each_run(
+                (bytes, capacity),
+                position,
+                0..ENVELOPE,
+                |part, run| unsafe {
+                    run.copy_to_nonoverlapping(
+                        (&raw mut envelope).cast::<u8>().add(part.start),
+                        part.len(),
+                    );
+                },
+            );
+            envelope
+        })
+    }
+
+    /// Drops `skip` bytes that are there, then takes what has arrived of `range` into `into`, as
+    /// far as that reaches. Gives how far it got.
+    fn drain(&self, from: usize, skip: usize, range: Range<usize>, into: &Buffer) -> usize {
+        let (cursors, bytes, capacity) = self.group.segment.ring(from, self.group.rank);
+        let (position, available) = cursors.content();
+        let end = range.end.min(range.start + BURST.min(available - skip));
+        if skip > 0 || end > range.start {
+            let position = position.wrapping_add(skip as u32);
+            // SAFETY: the runs are committed ring memory.
+            cursors.release(for_each_run(
+                (bytes, capacity),
+                position,
+                range.start..end,
+                |part, run| unsafe { into.write(part, run) },
+            ));
+            self.group.wake(from);
+            self.group.wake(self.group.rank);
+        }
+        end
+    }
+
+    /// Parks more of the ring's content, taking on new messages that `admit` accepts.
+    fn park(
+        &self,
+        from: usize,
+        parked: &mut VecDeque<Parked>,
+        admit: impl Fn(&Envelope) -> bool,
+    ) -> Result<bool> {
+        let mut skip = 0;
+        if parked.back().is_none_or(Parked::is_complete) {
+            let Some(envelope) = self.peek(from).filter(admit) else {
+                return Ok(false);
+            };
+            parked.push_back(Parked {
+                envelope,
+                data: Block::new(envelope.bytes as usize)?,
+                filled: 0,
+            });
+            self.mailbox
+                .parked_bytes
+                .fetch_add(ENVELOPE + envelope.bytes as usize, Relaxed);
+            skip = ENVELOPE;
+        }
+        let last = parked.back_mut().expect("just checked");
+        let (before, size) = (last.filled, last.data.size());
+        // SAFETY: the block outlives this statement.
+        last.filled = self.drain(from, skip, before..size, &unsafe {
+            Buffer::of_block(&last.data, 0..size)
+        });
+        Ok(skip > 0 || last.filled > before)
+    }
+
+    async fn receive_message(
+        &self,
+        from: usize,
+        expected: Envelope,
+        into: &Buffer,
+    ) -> Result<Envelope> {
+        let Channel {
+            receiving, parked, ..
+        } = &self.mailbox.channels[from];
+        let claim = || {
+            receiving.store(true, SeqCst);
+            Claim(self, receiving)
+        };
+        let find = || {
+            let mut parked = lock(parked);
+            let found = parked
+                .iter()
+                .position(|message| message.envelope.tag == expected.tag);
+            if let Some(message) = found.and_then(|index| parked.remove(index)) {
+                self.mailbox
+                    .parked_bytes
+                    .fetch_sub(ENVELOPE + message.data.size(), Relaxed);
+                return Ok(Step::Done((
+                    message.envelope,
+                    (!message.is_complete()).then(claim),
+                    Some(message),
+                )));
+            } else if receiving.load(SeqCst) {
+                return Ok(Step::Busy);
+            } else if self.park(from, &mut parked, |envelope| envelope.tag != expected.tag)? {
+                return Ok(Step::Moved);
+            }
+            let next = parked
+                .back()
+                .is_none_or(Parked::is_complete)
+                .then(|| self.peek(from))
+                .flatten();
+            Ok(match next {
+                Some(envelope) if envelope.tag == expected.tag => {
+                    Step::Done((envelope, Some(claim()), None))
+                }
+                Some(_) => Step::Moved,
+                None => Step::Blocked,
+            })
+        };
+        let (envelope, claim, early) = self.persist(from, find).await?;
+
+        let nowhere = Buffer::default();
+        let into = if envelope.fits(&expected) {
+            into
+        } else {
+            &nowhere
+        };
+        let (mut skip, mut filled) = (ENVELOPE, 0);
+        if let Some(early) = early {
+            (skip, filled) = (0, early.filled);
+            // SAFETY: the block holds that many bytes of the message.
+            unsafe { into.write(0..filled, early.data.data()) };
+        }
+        if claim.is_some() {
+            self.persist(from, || {
+                let (before, skip) = (filled, std::mem::take(&mut skip));
+                filled = self.drain(from, skip, before..envelope.bytes as usize, into);
+                Ok(match filled {
+                    _ if filled == envelope.bytes as usize => Step::Done(()),
+                    _ if filled > before || skip > 0 => Step::Moved,
+                    _ => Step::Blocked,
+                })
+            })
+            .await?;
+        }
+        Ok(envelope)
+    }
+}
+
+impl Transport for Shm {
+    fn send<'a>(&'a self, to: usize, envelope: Envelope, data: &'a Buffer) -> Work<'a> {
+        Box::pin(self.send_message(to, envelope, data))
+    }
+
+    fn receive<'a>(
+        &'a self,
+        from: usize,
+        expected: Envelope,
+        into: &'a Buffer,
+    ) -> Work<'a, Envelope> {
+        Box::pin(self.receive_message(from, expected, into))
+    }
+
+    fn relieve(&self) -> bool {
+        let admit = |envelope: &Envelope| {
+            self.mailbox.parked_bytes.load(Relaxed) + envelope.bytes as usize <= UNASKED
+        };
+        let mut moved = false;
+        for (from, channel) in self.mailbox.channels.iter().enumerate() {
+            let mut parked = lock(&channel.parked);
+            // Without the memory to park a message, it waits for its receive.
+            moved |= !channel.receiving.load(SeqCst)
+                && self.park(from, &mut parked, admit).unwrap_or(false);
+        }
+        moved
+    }
+}

@@ -1,0 +1,242 @@
+//! How ranks on one host come to share a segment.
+//!
+//! The first to bind an abstract Unix socket makes the segment and passes it to each that
+//! connects; both ends check the other's user id. No file is made, so none can be left behind.
+
+use std::io::{IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::OwnedFd;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, OnceLock};
+
+use alcoll_core::{Error, ErrorKind, Result, Turn, bail, mix_text, name_ranks, turn};
+use rustix::io::Errno;
+use rustix::net::{
+    self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
+};
+use rustix::process::geteuid;
+
+use crate::roster::State;
+use crate::segment::{MAX_RANKS, Segment, refused};
+
+/// Connections that one poll takes, so that a flood of them cannot hold up the deadline.
+const ACCEPTS_PER_POLL: usize = 64;
+
+pub struct Meeting {
+    address: SocketAddrUnix,
+    pub rank: usize,
+    size: usize,
+    /// Set from the moment that this rank has joined.
+    pub segment: OnceLock<Arc<Segment>>,
+}
+
+enum Role {
+    Undecided,
+    /// Connected, and waiting for the segment.
+    Asking(OwnedFd),
+    Guest,
+    Host(OwnedFd),
+}
+
+impl Meeting {
+    /// `key` is the same on these ranks, and on no others of this user.
+    pub fn new(key: &str, rank: usize, size: usize) -> Self {
+        let name = format!(
+            "alcoll/{}/{:016x}{:016x}",
+            geteuid().as_raw(),
+            mix_text(1, key),
+            mix_text(2, key)
+        );
+        let address = SocketAddrUnix::new_abstract_name(name.as_bytes()).expect("a short name");
+        Self {
+            address,
+            rank,
+            size,
+            segment: OnceLock::new(),
+        }
+    }
+
+    /// Waits until all ranks have joined. `lost` says why a rank that has not will never come,
+    /// and `known_as` gives the number by which the caller's messages name a rank.
+    pub async fn attend(
+        &self,
+        lost: &(dyn Fn(usize) -> Option<Error> + Sync),
+        known_as: impl Fn(usize) -> usize + Sync,
+    ) -> Result<Arc<Segment>> {
+        if self.size > MAX_RANKS {
+            bail!(
+                Value,
+                "one host takes at most {MAX_RANKS} ranks, not {}",
+                self.size
+            );
+        }
+        let mut role = Role::Undecided;
+        if self.size == 1 {
+            return self.enter(Segment::create(1)?).cloned();
+        }
+        turn::until(|turn| {
+            turn.poll_again_soon();
+            let step = self.step(&mut role, turn, lost).transpose();
+            if turn.is_audit() {
+                let absent = |&rank: &usize| {
+                    self.segment.get().map_or(rank != self.rank, |segment| {
+                        segment.state(rank) == State::Absent
+                    })
+                };
+                turn.awaits((0..self.size).filter(absent).map(&known_as));
+            }
+            step
+        })
+        .await
+    }
+
+    fn step(
+        &self,
+        role: &mut Role,
+        turn: &Turn,
+        lost: &dyn Fn(usize) -> Option<Error>,
+    ) -> Result<Option<Arc<Segment>>> {
+        if let Role::Undecided = role {
+            *role = self.choose_role()?;
+        }
+        if let Role::Asking(socket) = role {
+            match receive_file(socket) {
+                Ok(Some(file)) => *role = self.enter(Segment::open(file)?).map(|_| Role::Guest)?,
+                Err(Errno::AGAIN | Errno::INTR) => (),
+                Ok(None) | Err(Errno::CONNRESET) => *role = Role::Undecided,
+                Err(errno) => return Err(refused("receive shared memory", errno)),
+            }
+        }
+        let Some(segment) = self.segment.get() else {
+            return Ok(None);
+        };
+        let absent = || (0..self.size).filter(|&rank| segment.state(rank) == State::Absent);
+        if let Role::Host(listener) = role {
+            serve(listener, segment, turn)?;
+            if absent().next().is_none() && !segment.has_trouble() {
+                // The name is free before any rank goes on, so the next start-up can use it.
+                *role = Role::Guest;
+                segment.header().complete.store(1, SeqCst);
+            }
+        }
+        if turn.is_audit() {
+            (0..self.size)
+                .filter(|&rank| rank != self.rank)
+                .for_each(|rank| segment.probe(rank));
+            // A rank can join, finish and exit between the two looks.
+            if let Some(error) = absent()
+                .find_map(|rank| lost(rank).filter(|_| segment.state(rank) == State::Absent))
+            {
+                return Err(error);
+            }
+        }
+        let trouble = segment.has_trouble();
+        match segment.header().complete.load(SeqCst) {
+            0 if trouble => Err(segment.trouble()),
+            complete => Ok((complete != 0).then(|| segment.clone())),
+        }
+    }
+
+    fn choose_role(&self) -> Result<Role> {
+        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+        let socket = net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)
+            .map_err(|errno| refused("open a Unix socket", errno))?;
+        match net::bind(&socket, &self.address)
+            .and_then(|()| net::listen(&socket, MAX_RANKS as i32))
+        {
+            Ok(()) => {
+                return self
+                    .enter(Segment::create(self.size)?)
+                    .map(|_| Role::Host(socket));
+            }
+            Err(Errno::ADDRINUSE) => (),
+            Err(errno) => return Err(refused("listen on a Unix socket", errno)),
+        }
+        match net::connect(&socket, &self.address) {
+            Ok(()) if is_our_user(&socket) => Ok(Role::Asking(socket)),
+            Ok(()) => bail!(
+                Backend,
+                "another user's process holds this job's socket. Start the job with alcoll run, or with another MASTER_PORT."
+            ),
+            Err(Errno::CONNREFUSED | Errno::AGAIN | Errno::INTR) => Ok(Role::Undecided),
+            Err(errno) => Err(refused("connect to a Unix socket", errno)),
+        }
+    }
+
+    fn enter(&self, segment: Segment) -> Result<&Arc<Segment>> {
+        let rank = name_ranks(&[self.rank]);
+        let problem = if segment.size() != self.size {
+            format!(
+                "{rank} expects {} ranks, but an earlier one expects {}.",
+                self.size,
+                segment.size()
+            )
+        } else if !segment.join(self.rank) {
+            format!("two processes claim to be {rank}.")
+        } else {
+            return Ok(self.segment.get_or_init(|| Arc::new(segment)));
+        };
+        // Nobody can tell which processes belong together, so none may go on.
+        let remedy = "Give each process its own RANK and the same WORLD_SIZE, and each job its own MASTER_PORT.";
+        let error = Error::new(ErrorKind::Backend, format!("{problem} {remedy}"));
+        if segment.header().complete.load(SeqCst) == 0 {
+            segment.report(self.rank, &error);
+        }
+        Err(error)
+    }
+}
+
+fn is_our_user(socket: &OwnedFd) -> bool {
+    net::sockopt::socket_peercred(socket).is_ok_and(|peer| peer.uid == geteuid())
+}
+
+fn serve(listener: &OwnedFd, segment: &Segment, turn: &Turn) -> Result<()> {
+    for _ in 0..ACCEPTS_PER_POLL {
+        let socket = match net::accept_with(listener, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK)
+        {
+            Ok(socket) => socket,
+            Err(Errno::AGAIN | Errno::INTR | Errno::CONNABORTED) => break,
+            Err(errno) => return Err(refused("accept a rank", errno)),
+        };
+        if is_our_user(&socket) {
+            let files = [segment.file()];
+            let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+            let mut control = SendAncillaryBuffer::new(&mut space);
+            control.push(SendAncillaryMessage::ScmRights(&files));
+            // If this fails the guest sees the connection close, and asks again.
+            if net::sendmsg(
+                &socket,
+                &[IoSlice::new(b".")],
+                &mut control,
+                SendFlags::NOSIGNAL,
+            )
+            .is_ok()
+            {
+                turn.progress();
+            }
+        }
+    }
+    Ok(())
+}
+
+/// `None` if the host hung up first.
+fn receive_file(socket: &OwnedFd) -> Result<Option<OwnedFd>, Errno> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let mut control = RecvAncillaryBuffer::new(&mut space);
+    let message = net::recvmsg(
+        socket,
+        &mut [IoSliceMut::new(&mut [0])],
+        &mut control,
+        RecvFlags::CMSG_CLOEXEC,
+    )?;
+    let file = control.drain().find_map(|message| match message {
+        RecvAncillaryMessage::ScmRights(mut files) => files.next(),
+        _ => None,
+    });
+    match file {
+        // The kernel drops a descriptor for which this process has no room.
+        None if message.bytes > 0 => Err(Errno::MFILE),
+        file => Ok(file),
+    }
+}

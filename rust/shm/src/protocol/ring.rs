@@ -1,0 +1,58 @@
+//! The cursors of a byte ring with one writer and one reader. They count bytes and wrap.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+
+use super::{AtomicU32, fence};
+
+#[derive(Default)]
+#[repr(C, align(128))]
+struct Cursor(AtomicU32);
+
+#[derive(Default)]
+#[repr(C)]
+pub struct Cursors {
+    written: Cursor,
+    read: Cursor,
+}
+
+impl Cursors {
+    /// Moves both cursors of an unused ring.
+    pub fn start_at(&self, position: u32) {
+        self.written.0.store(position, Relaxed);
+        self.read.0.store(position, Relaxed);
+    }
+
+    /// For the writer: where to write, and how many bytes are free.
+    #[inline]
+    pub fn space(&self, capacity: usize) -> (u32, usize) {
+        let written = self.written.0.load(Relaxed);
+        (
+            written,
+            capacity - written.wrapping_sub(self.read.0.load(Acquire)) as usize,
+        )
+    }
+
+    /// For the reader: where to read, and how many bytes are there.
+    #[inline]
+    pub fn content(&self) -> (u32, usize) {
+        let read = self.read.0.load(Relaxed);
+        (
+            read,
+            self.written.0.load(Acquire).wrapping_sub(read) as usize,
+        )
+    }
+
+    /// Hands over the bytes before `position`. The reader may be woken next.
+    #[inline]
+    pub fn commit(&self, position: u32) {
+        self.written.0.store(position, Release);
+        fence(SeqCst);
+    }
+
+    /// Frees the bytes before `position`. The writer may be woken next.
+    #[inline]
+    pub fn release(&self, position: u32) {
+        self.read.0.store(position, Release);
+        fence(SeqCst);
+    }
+}

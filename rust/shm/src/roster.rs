@@ -1,0 +1,209 @@
+//! Who is in a communicator, who is out of it, and why.
+//!
+//! Each rank holds a POSIX record lock on its own byte of the memfd. The kernel drops it when the
+//! process ends, forked children do not inherit it, and it needs no shared PID namespace.
+
+use std::os::fd::AsRawFd;
+use std::sync::atomic::{AtomicU8, AtomicU32, Ordering::Relaxed, Ordering::SeqCst};
+
+use alcoll_core::{Error, ErrorKind, name_ranks};
+
+use crate::segment::Segment;
+
+/// Where a rank stands. It only ever moves on from `Absent`, and then from `Joined`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u32)]
+pub enum State {
+    Absent,
+    Joined,
+    Left,
+    Failed,
+    Dead,
+}
+
+const TEXT: usize = 2048;
+const EMPTY: u32 = 0;
+const CLAIMED: u32 = 1;
+
+/// The kinds that peers raise as they are. The record's state is 2 more than the index.
+const RELAYED: [ErrorKind; 3] = [
+    ErrorKind::Peer,
+    ErrorKind::PeerInterrupted,
+    ErrorKind::Timeout,
+];
+
+/// The first failure of any rank, so that all report the cause and not its consequences.
+#[repr(C)]
+pub struct FailureRecord {
+    state: AtomicU32,
+    reporter: AtomicU32,
+    len: AtomicU32,
+    text: [AtomicU8; TEXT],
+}
+
+impl FailureRecord {
+    fn write(&self, rank: usize, error: &Error) {
+        if self
+            .state
+            .compare_exchange(EMPTY, CLAIMED, SeqCst, SeqCst)
+            .is_ok()
+        {
+            let kind = RELAYED.iter().position(|&kind| kind == error.kind());
+            let text = kind.map_or_else(
+                || format!("rank {rank} failed: {error}"),
+                |_| error.to_string(),
+            );
+            self.text
+                .iter()
+                .zip(text.bytes())
+                .for_each(|(slot, byte)| slot.store(byte, Relaxed));
+            self.len.store(text.len().min(TEXT) as u32, Relaxed);
+            self.reporter.store(rank as u32, Relaxed);
+            self.state.store(2 + kind.unwrap_or(0) as u32, SeqCst);
+        }
+    }
+
+    pub fn read(&self) -> Option<Error> {
+        let kind = *RELAYED.get(self.state.load(SeqCst).checked_sub(2)? as usize)?;
+        let bytes: Vec<u8> = self
+            .text
+            .iter()
+            .take(self.len.load(Relaxed) as usize)
+            .map(|byte| byte.load(Relaxed))
+            .collect();
+        let text = String::from_utf8_lossy(&bytes);
+        let reporter = self.reporter.load(Relaxed);
+        Some(match kind {
+            ErrorKind::Timeout => {
+                Error::new(kind, format!("rank {reporter} gave up first: {text}"))
+            }
+            _ => Error::new(kind, text),
+        })
+    }
+}
+
+impl Segment {
+    /// Runs a record-lock command on `rank`'s byte, and gives the lock type that it reports.
+    fn lock_command(&self, command: i32, rank: usize) -> Option<i32> {
+        // SAFETY: all zeroes are a valid `flock`, and the descriptor is open.
+        unsafe {
+            let mut lock = libc::flock {
+                l_type: libc::F_WRLCK as _,
+                l_start: rank as _,
+                l_len: 1,
+                ..std::mem::zeroed()
+            };
+            (libc::fcntl(self.file().as_raw_fd(), command, &mut lock) == 0)
+                .then_some(lock.l_type.into())
+        }
+    }
+
+    #[inline]
+    pub fn state(&self, rank: usize) -> State {
+        use State::*;
+        [Absent, Joined, Left, Failed, Dead][self.member(rank).state.load(SeqCst) as usize]
+    }
+
+    fn advance(&self, rank: usize, from: State, to: State) -> bool {
+        self.member(rank)
+            .state
+            .compare_exchange(from as u32, to as u32, SeqCst, SeqCst)
+            .is_ok()
+    }
+
+    /// Takes `rank`'s place. False if another process has, or had.
+    pub fn join(&self, rank: usize) -> bool {
+        self.lock_command(libc::F_SETLK, rank).is_some()
+            && self.advance(rank, State::Absent, State::Joined)
+    }
+
+    /// Takes `rank` out. The caller then wakes everyone.
+    pub fn leave(&self, rank: usize, failure: Option<&Error>) {
+        if self.state(rank) == State::Joined {
+            failure.inspect(|error| self.report(rank, error));
+            self.advance(
+                rank,
+                State::Joined,
+                if failure.is_some() {
+                    State::Failed
+                } else {
+                    State::Left
+                },
+            );
+            self.header().trouble.store(1, SeqCst);
+        }
+    }
+
+    /// Fails the communicator for all.
+    pub fn report(&self, rank: usize, error: &Error) {
+        self.header().failure.write(rank, error);
+        self.header().trouble.store(1, SeqCst);
+    }
+
+    /// Asks the kernel whether another rank lives, and records it if not.
+    pub fn probe(&self, rank: usize) {
+        let unlocked = || self.lock_command(libc::F_GETLK, rank) == Some(libc::F_UNLCK);
+        if self.state(rank) == State::Joined && unlocked() {
+            self.advance(rank, State::Joined, State::Dead);
+        }
+        // Also covers a rank that was killed halfway through `leave`.
+        if self.is_out(rank) {
+            self.header().trouble.store(1, SeqCst);
+        }
+    }
+
+    #[inline]
+    pub fn is_out(&self, rank: usize) -> bool {
+        !matches!(self.state(rank), State::Absent | State::Joined)
+    }
+
+    /// Whether any rank is out. What that rank wrote before is visible.
+    #[inline]
+    pub fn has_trouble(&self) -> bool {
+        self.header().trouble.load(SeqCst) != 0
+    }
+
+    /// Why a collective cannot go on.
+    #[cold]
+    pub fn trouble(&self) -> Error {
+        let all_in = |state| {
+            (0..self.size())
+                .filter(|&rank| self.state(rank) == state)
+                .collect::<Vec<_>>()
+        };
+        self.header().failure.read().unwrap_or_else(|| {
+            let causes =
+                [State::Dead, State::Left, State::Failed].map(|state| (state, all_in(state)));
+            let (state, ranks) = causes
+                .iter()
+                .find(|(_, ranks)| !ranks.is_empty())
+                .unwrap_or(&causes[2]);
+            departure(*state, ranks)
+        })
+    }
+
+    /// Why a rank that is out cannot take part in a message.
+    #[cold]
+    pub fn trouble_with(&self, rank: usize) -> Error {
+        let state = self.state(rank);
+        (self
+            .header()
+            .failure
+            .read()
+            .filter(|_| state == State::Failed))
+        .unwrap_or_else(|| departure(state, &[rank]))
+    }
+}
+
+fn departure(state: State, ranks: &[usize]) -> Error {
+    let what = match state {
+        State::Dead => {
+            "died: killed, crashed, or ended without Python's exit handlers. Look at its output, and for the out-of-memory killer in dmesg."
+        }
+        State::Left => {
+            "left: it exited, raised, shut down or closed the communicator. Look at its output; every rank must make every call."
+        }
+        _ => "failed. Look at its output.",
+    };
+    Error::new(ErrorKind::Peer, format!("{} {what}", name_ranks(ranks)))
+}

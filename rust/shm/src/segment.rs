@@ -1,0 +1,289 @@
+//! One communicator's shared memory: a sealed memfd, and what lies where in it.
+//!
+//! ```text
+//! Header | Member x N | ring Cursors x N x N | area x 2 x N | ring bytes x N x N
+//! ```
+
+use std::cell::UnsafeCell;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::ptr::NonNull;
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
+
+use alcoll_core::{Error, ErrorKind, Result, bail, mix_text};
+use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
+use rustix::io::Errno;
+use rustix::mm::{self, MapFlags, ProtFlags};
+
+use crate::protocol::bell::Bell;
+use crate::protocol::ring::Cursors;
+use crate::roster::FailureRecord;
+
+/// The most ranks on one host.
+pub const MAX_RANKS: usize = 1024;
+
+/// The size of each of a rank's two staging areas.
+pub const AREA: usize = 1 << 20;
+
+/// Bytes of payload that travel beside a flag.
+pub const INLINE: usize = 112;
+
+/// What a rank's outgoing rings take together, and the most that one takes.
+const RINGS: usize = 2 << 20;
+const RING: usize = 512 << 10;
+
+/// Counters start just short of their wrap, so that every job, and every test, crosses it.
+pub const FIRST_STEP: u32 = 0u32.wrapping_sub(100);
+const FIRST_RING_POSITION: u32 = 0u32.wrapping_sub(1 << 16);
+
+const PAGE: usize = 4096;
+
+#[repr(C, align(4096))]
+pub struct Header {
+    version: AtomicU64,
+    size: AtomicU64,
+    /// Random; it names the meetings of communicators split from this one.
+    pub nonce: AtomicU64,
+    /// Set once every rank has joined.
+    pub complete: AtomicU32,
+    /// Set once any rank has left, failed or died.
+    pub trouble: AtomicU32,
+    pub failure: FailureRecord,
+}
+
+/// A step's flag with what it announces. Two cache lines, which CPUs fetch as a pair.
+#[repr(C, align(128))]
+pub struct Flag {
+    pub step: AtomicU32,
+    pub len: AtomicU32,
+    pub fingerprint: AtomicU64,
+    pub inline: UnsafeCell<[u8; INLINE]>,
+}
+
+#[repr(C)]
+pub struct Member {
+    pub flags: [Flag; 2],
+    /// Used in the world's segment only, so that one bell serves all of a process's groups.
+    pub bell: Bell,
+    pub state: AtomicU32,
+}
+
+#[derive(Clone, Copy)]
+struct Layout {
+    size: usize,
+    ring: usize,
+    cursors: usize,
+    areas: usize,
+    rings: usize,
+    total: usize,
+}
+
+impl Layout {
+    fn new(size: usize) -> Self {
+        let ring = RING.min(RINGS / size.next_power_of_two());
+        let cursors = size_of::<Header>() + size * size_of::<Member>();
+        let areas = (cursors + size * size * size_of::<Cursors>()).next_multiple_of(PAGE);
+        let rings = areas + 2 * size * AREA;
+        Self {
+            size,
+            ring,
+            cursors,
+            areas,
+            rings,
+            total: rings + size * size * ring,
+        }
+    }
+}
+
+pub struct Segment {
+    /// The only descriptor of the file in this process: closing any would drop our record lock.
+    file: OwnedFd,
+    base: NonNull<u8>,
+    layout: Layout,
+}
+
+// SAFETY: the mapping is reached through atomics, or raw pointers that the protocols guard.
+unsafe impl Send for Segment {}
+// SAFETY: as above.
+unsafe impl Sync for Segment {}
+
+/// The error for a refused system call, with the remedy where one is known.
+pub fn refused(action: &str, errno: Errno) -> Error {
+    let remedy = match errno {
+        Errno::MFILE | Errno::NFILE => " Close files or communicators, or raise ulimit -n.",
+        Errno::NOMEM | Errno::NOSPC => " Close communicators, free memory, or start fewer ranks.",
+        Errno::FBIG => " Raise ulimit -f.",
+        _ => "",
+    };
+    Error::new(
+        ErrorKind::Backend,
+        format!("cannot {action}: {errno}.{remedy}"),
+    )
+}
+
+fn version() -> u64 {
+    mix_text(size_of::<Member>() as u64, env!("CARGO_PKG_VERSION"))
+}
+
+impl Segment {
+    /// Makes the memory for `size` ranks. It is allocated now, so no later touch can fail.
+    pub fn create(size: usize) -> Result<Self> {
+        let layout = Layout::new(size);
+        let allocate = || {
+            let file = fs::memfd_create("alcoll", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+            fs::ftruncate(&file, layout.total as u64)?;
+            // In pieces, since a signal undoes all that one call has done.
+            for start in (0..layout.total).step_by(AREA) {
+                let len = AREA.min(layout.total - start) as u64;
+                rustix::io::retry_on_intr(|| {
+                    fs::fallocate(&file, FallocateFlags::empty(), start as u64, len)
+                })?;
+            }
+            fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+            Ok(file)
+        };
+        let action = || format!("allocate {} MiB of shared memory", layout.total >> 20);
+        let segment = Self::map(
+            allocate().map_err(|errno| refused(&action(), errno))?,
+            layout,
+        )?;
+        let header = segment.header();
+        header.version.store(version(), Relaxed);
+        header.size.store(size as u64, Relaxed);
+        header.nonce.store(random(), Relaxed);
+        for pair in 0..size * size {
+            segment
+                .ring(pair / size, pair % size)
+                .0
+                .start_at(FIRST_RING_POSITION);
+        }
+        Ok(segment)
+    }
+
+    /// Maps the memory that another rank made, for however many ranks that one expects.
+    pub fn open(file: OwnedFd) -> Result<Self> {
+        let mut words = [0; 16];
+        let read = rustix::io::pread(&file, &mut words, 0) == Ok(words.len());
+        let word = |at: usize| u64::from_ne_bytes(words[at..at + 8].try_into().expect("8 bytes"));
+        let size = word(8) as usize;
+        let sound = read
+            && word(0) == version()
+            && (1..=MAX_RANKS).contains(&size)
+            && fs::fcntl_get_seals(&file).is_ok_and(|seals| seals.contains(SealFlags::SHRINK))
+            && fs::fstat(&file).is_ok_and(|stat| stat.st_size as usize == Layout::new(size).total);
+        if !sound {
+            bail!(
+                Backend,
+                "another rank runs a different version of alcoll. Install {} for every rank.",
+                env!("CARGO_PKG_VERSION")
+            );
+        }
+        Self::map(file, Layout::new(size))
+    }
+
+    fn map(file: OwnedFd, layout: Layout) -> Result<Self> {
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: a fresh mapping of a file that is sealed at this size.
+        let base = unsafe {
+            mm::mmap(
+                std::ptr::null_mut(),
+                layout.total,
+                access,
+                MapFlags::SHARED,
+                &file,
+                0,
+            )
+        };
+        let base = base.map_err(|errno| refused("map shared memory", errno))?;
+        Ok(Self {
+            file,
+            base: NonNull::new(base.cast()).expect("mmap gave null"),
+            layout,
+        })
+    }
+
+    pub fn file(&self) -> BorrowedFd<'_> {
+        self.file.as_fd()
+    }
+
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.layout.size
+    }
+
+    #[inline]
+    fn at(&self, offset: usize) -> *mut u8 {
+        self.base.as_ptr().wrapping_add(offset)
+    }
+
+    #[inline]
+    pub fn header(&self) -> &Header {
+        // SAFETY: the layout puts it there, aligned; all its fields take any bits and allow sharing.
+        unsafe { &*self.at(0).cast() }
+    }
+
+    #[inline]
+    pub fn member(&self, rank: usize) -> &Member {
+        assert!(rank < self.size());
+        // SAFETY: as for the header.
+        unsafe {
+            &*self
+                .at(size_of::<Header>() + rank * size_of::<Member>())
+                .cast()
+        }
+    }
+
+    /// One of the `2 * size` staging areas.
+    #[inline]
+    pub fn area(&self, index: usize) -> *mut u8 {
+        assert!(index < 2 * self.size());
+        self.at(self.layout.areas + index * AREA)
+    }
+
+    /// The cursors, bytes and capacity, a power of two, of the ring from one rank to another.
+    #[inline]
+    pub fn ring(&self, from: usize, to: usize) -> (&Cursors, *mut u8, usize) {
+        let Layout {
+            size,
+            ring,
+            cursors,
+            rings,
+            ..
+        } = self.layout;
+        assert!(from < size && to < size);
+        let pair = from * size + to;
+        // SAFETY: as for the header.
+        let cursors = unsafe { &*self.at(cursors + pair * size_of::<Cursors>()).cast() };
+        (cursors, self.at(rings + pair * ring), ring)
+    }
+}
+
+impl Drop for Segment {
+    fn drop(&mut self) {
+        // SAFETY: this is our mapping, and every reference into it borrowed from `self`.
+        let _ = unsafe { mm::munmap(self.base.as_ptr().cast(), self.layout.total) };
+    }
+}
+
+/// A number that no other process comes up with.
+pub fn random() -> u64 {
+    use std::hash::{BuildHasher, RandomState};
+    RandomState::new().hash_one((std::process::id(), std::time::Instant::now()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_rank_count_takes_more_than_4_5_mib_a_rank() {
+        for size in 1..=MAX_RANKS {
+            let layout = Layout::new(size);
+            assert!(
+                layout.total <= size * (9 << 19),
+                "{size} ranks take {}",
+                layout.total
+            );
+            assert!(layout.ring.is_power_of_two() && layout.ring >= 2048);
+        }
+    }
+}

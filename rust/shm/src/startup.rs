@@ -1,0 +1,115 @@
+//! The first communicator: ranks meet, then learn how they share the cores and whether they may
+//! read each other's memory.
+
+use std::sync::Arc;
+
+use alcoll_core::{Backend, Error, ErrorKind, Level, Result, Startup, Work, log};
+
+use crate::Shm;
+use crate::cores::{Allowance, Fit};
+use crate::direct::Trial;
+use crate::group::Group;
+use crate::meeting::Meeting;
+use crate::segment::random;
+
+/// Start-up for ranks that all run on this host.
+pub struct LocalStartup {
+    meeting: Meeting,
+    has_exited: Box<dyn Fn(usize) -> bool + Send + Sync>,
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Introduction {
+    allowance: Allowance,
+    trial: Trial,
+}
+
+impl LocalStartup {
+    /// `job` is the same on these ranks and on no others. `has_exited` tells of a rank that its
+    /// launcher has seen end.
+    pub fn new(
+        job: &str,
+        rank: usize,
+        size: usize,
+        has_exited: impl Fn(usize) -> bool + Send + Sync + 'static,
+    ) -> Self {
+        Self {
+            meeting: Meeting::new(job, rank, size),
+            has_exited: Box::new(has_exited),
+        }
+    }
+
+    async fn start(&self) -> Result<Box<dyn Backend>> {
+        let lost = |rank| {
+            let text = || {
+                format!(
+                    "rank {rank} exited before its first call of alcoll. Look at its output; every rank must join."
+                )
+            };
+            (self.has_exited)(rank).then(|| Error::new(ErrorKind::Peer, text()))
+        };
+        let segment = self.meeting.attend(&lost, |rank| rank).await?;
+        let size = segment.size();
+        let group = Group::new(
+            segment.clone(),
+            self.meeting.rank,
+            Arc::clone(&segment),
+            (0..size).collect(),
+        );
+
+        let secret = Box::new(random());
+        let ours = Introduction {
+            allowance: Allowance::of_this_thread(),
+            trial: Trial::of(&secret),
+        };
+        // SAFETY: `stage` gives that many bytes, aligned to a cache line.
+        unsafe {
+            group
+                .stage(size_of::<Introduction>())
+                .cast::<Introduction>()
+                .write(ours)
+        };
+        group.sync().await?;
+        // SAFETY: every rank has staged one, and any bits make an introduction.
+        let read = |rank| unsafe { group.payload(rank).as_ptr().cast::<Introduction>().read() };
+        let (allowances, trials): (Vec<_>, Vec<_>) = (0..size)
+            .map(read)
+            .map(|rank| (rank.allowance, rank.trial))
+            .unzip();
+        group.post(group.others().all(|rank| trials[rank].succeeds()).into());
+        group.wait().await?;
+
+        let direct = (0..size).all(|rank| group.word(rank) != 0);
+        let fit = Fit::of(&allowances);
+        if group.rank == 0 {
+            let reads = if direct {
+                "allowed"
+            } else {
+                "denied, so large messages are copied twice"
+            };
+            log(Level::Info, || {
+                format!("shm: {fit}; direct reads are {reads}")
+            });
+        }
+        Ok(Box::new(Shm::new(
+            group,
+            fit,
+            trials.iter().map(|trial| trial.pid).collect(),
+            direct,
+        )))
+    }
+}
+
+impl Startup for LocalStartup {
+    fn connect(&self) -> Work<'_, Box<dyn Backend>> {
+        Box::pin(self.start())
+    }
+
+    fn abandon(&self, failure: &Error) {
+        self.meeting
+            .segment
+            .get()
+            .inspect(|segment| segment.leave(self.meeting.rank, Some(failure)));
+    }
+}
