@@ -11,6 +11,7 @@ use crate::history::History;
 use crate::lane::{Lanes, Ticket};
 use crate::queue::Job;
 use crate::staging::Staging;
+use crate::stamp::Summary;
 use crate::strided::Direction;
 use crate::watch::{Subject, Watch};
 use crate::{
@@ -180,7 +181,11 @@ impl Communicator {
                 self.failure
                     .get()
                     .map_or(Ok(()), |failure| Err(failure.clone()))?;
-                self.history.record(call.summary());
+                self.history.record(if rejection.is_some() {
+                    Summary::REJECTED
+                } else {
+                    call.summary()
+                });
                 log(Level::Debug, || {
                     format!("rank {} starts {}", self.rank, stamp.describe())
                 });

@@ -244,11 +244,18 @@ fn pack_kind(kind: Kind) -> u64 {
 #[derive(Clone, Copy)]
 pub(crate) struct Summary(pub [u64; 5]);
 
+impl Summary {
+    pub const REJECTED: Self = Self([0xff, 0, 0, 0, 0]);
+}
+
 impl std::fmt::Display for Summary {
     fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let [head, axes @ ..] = self.0;
         let byte = |index: usize| usize::from(head.to_le_bytes()[index]);
-        write!(out, "{}(", Kind::NAMES.get(byte(0)).unwrap_or(&"call"))?;
+        let Some(name) = Kind::NAMES.get(byte(0)) else {
+            return write!(out, "a call with invalid arguments");
+        };
+        write!(out, "{name}(")?;
         let tensors = head >> 24;
         if tensors > 0 {
             let dtype = DType::ALL

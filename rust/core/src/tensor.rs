@@ -148,6 +148,11 @@ impl Tensor {
         &self.shape
     }
 
+    /// Where the memory is.
+    pub fn device(&self) -> Device {
+        self.device
+    }
+
     /// The size of all elements together.
     pub fn bytes(&self) -> usize {
         self.bytes

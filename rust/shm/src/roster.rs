@@ -140,10 +140,14 @@ impl Segment {
         self.header().trouble.store(1, SeqCst);
     }
 
+    /// Whether another process holds `rank`'s lock. Our own does not show.
+    pub fn is_locked(&self, rank: usize) -> bool {
+        self.lock_command(libc::F_GETLK, rank) != Some(libc::F_UNLCK)
+    }
+
     /// Asks the kernel whether another rank lives, and records it if not.
     pub fn probe(&self, rank: usize) {
-        let unlocked = || self.lock_command(libc::F_GETLK, rank) == Some(libc::F_UNLCK);
-        if self.state(rank) == State::Joined && unlocked() {
+        if self.state(rank) == State::Joined && !self.is_locked(rank) {
             self.advance(rank, State::Joined, State::Dead);
         }
         // Also covers a rank that was killed halfway through `leave`.

@@ -10,6 +10,7 @@ use crate::cores::{Allowance, Fit};
 use crate::direct::Trial;
 use crate::group::Group;
 use crate::meeting::Meeting;
+use crate::roster::State;
 use crate::segment::random;
 
 /// Start-up for ranks that all run on this host.
@@ -38,6 +39,16 @@ impl LocalStartup {
             meeting: Meeting::new(job, rank, size),
             has_exited: Box::new(has_exited),
         }
+    }
+
+    /// The ranks that have shut down, and whose processes still hold the world's memory.
+    pub fn departing(&self) -> Vec<usize> {
+        let Some(segment) = self.meeting.segment.get() else {
+            return Vec::new();
+        };
+        (0..segment.size())
+            .filter(|&rank| segment.state(rank) == State::Left && segment.is_locked(rank))
+            .collect()
     }
 
     async fn start(&self) -> Result<Box<dyn Backend>> {

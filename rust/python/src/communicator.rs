@@ -1,0 +1,89 @@
+//! The `Communicator` class. Its calls are added from the table in `api`.
+
+use std::sync::{Arc, Mutex};
+
+use alcoll_core::{Communicator, lock};
+use pyo3::prelude::*;
+
+use crate::errors::Error;
+use crate::session;
+
+/// Ranks that call collectives together. Get one from `world()`, `split` or `dup`.
+#[pyclass(frozen, weakref, module = "alcoll", name = "Communicator")]
+pub struct PyCommunicator {
+    open: Mutex<Option<Arc<Communicator>>>,
+    name: String,
+    rank: usize,
+    size: usize,
+}
+
+impl PyCommunicator {
+    pub fn new(inner: Arc<Communicator>) -> Self {
+        Self {
+            name: inner.name().to_owned(),
+            rank: inner.rank(),
+            size: inner.size(),
+            open: Mutex::new(Some(inner)),
+        }
+    }
+
+    #[inline]
+    pub fn inner(&self) -> PyResult<Arc<Communicator>> {
+        let closed = || {
+            Error::new_err(format!(
+                "communicator \"{}\" is closed. Get a new one from world(), split or dup.",
+                self.name
+            ))
+        };
+        lock(&self.open).clone().ok_or_else(closed)
+    }
+
+    /// Calls in flight hold the communicator too, so it leaves its group when the last has ended.
+    pub fn release(&self) {
+        lock(&self.open).take();
+    }
+}
+
+#[pymethods]
+impl PyCommunicator {
+    /// This process's number in the communicator.
+    fn rank(&self) -> usize {
+        self.rank
+    }
+
+    /// The number of ranks in the communicator.
+    fn size(&self) -> usize {
+        self.size
+    }
+
+    /// Leave the communicator. Calls in flight go on. Closing the world is `shutdown()`.
+    fn close(this: &Bound<'_, Self>) -> PyResult<()> {
+        this.get().release();
+        if session::is_world(this) {
+            session::shutdown(this.py())
+        } else {
+            Ok(())
+        }
+    }
+
+    fn __enter__<'py>(this: &Bound<'py, Self>) -> Bound<'py, Self> {
+        this.clone()
+    }
+
+    #[pyo3(signature = (*_details))]
+    fn __exit__(this: &Bound<'_, Self>, _details: &Bound<'_, PyAny>) -> PyResult<()> {
+        Self::close(this)
+    }
+
+    fn __repr__(&self) -> String {
+        let state = if lock(&self.open).is_some() {
+            ""
+        } else {
+            ", closed"
+        };
+        format!(
+            "<alcoll.Communicator \"{}\": rank {} of {}{state}>",
+            self.name, self.rank, self.size
+        )
+    }
+}

@@ -1,0 +1,207 @@
+//! The handle of a non-blocking call, and what becomes of one that is dropped early.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Mutex, OnceLock};
+use std::time::{Duration, Instant};
+
+use alcoll_core::{Level, Outcome, Process, Request, Waited, lock, log, name_ranks};
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+use pyo3::sync::OnceLockExt;
+use smallvec::SmallVec;
+
+use crate::errors::{CollectiveTimeout, interruptibly, raise_after_wait};
+use crate::plan::Plan;
+
+/// Calls whose handles were dropped while they ran. Locked only with the GIL held.
+static ORPHANS: Mutex<Vec<Pending>> = Mutex::new(Vec::new());
+static HAS_ORPHANS: AtomicBool = AtomicBool::new(false);
+
+/// A call that runs in the background.
+#[pyclass(frozen, generic, weakref, module = "alcoll")]
+pub struct Handle(Option<Pending>);
+
+struct Pending {
+    process: Process,
+    rank: usize,
+    name: &'static str,
+    requests: SmallVec<[Request; 1]>,
+    /// Keeps the tensors alive until the call is settled.
+    plan: Mutex<Option<Plan>>,
+    result: OnceLock<Result<Py<PyAny>, Failure>>,
+    was_raised: AtomicBool,
+}
+
+/// A call's own error is kept as such: a raised exception would hold the handle in a cycle.
+enum Failure {
+    Call(alcoll_core::Error),
+    Python(PyErr),
+}
+
+impl Pending {
+    fn is_done(&self) -> bool {
+        self.requests.iter().all(Request::is_done)
+    }
+
+    fn outcome(&self) -> alcoll_core::Result<Outcome> {
+        let mut outcomes = self.requests.iter().map(Request::take);
+        let first = outcomes.next().expect("a call has a request")?;
+        outcomes
+            .try_for_each(|outcome| outcome.map(drop))
+            .map(|()| first)
+    }
+
+    /// The result of a call that is done.
+    fn settle(&self, py: Python<'_>) -> &Result<Py<PyAny>, Failure> {
+        self.result.get_or_init_py_attached(py, || {
+            let plan = lock(&self.plan).take().expect("a call is settled once");
+            let outcome = self.outcome().map_err(Failure::Call)?;
+            plan.finish(py, outcome)
+                .map(Bound::unbind)
+                .map_err(Failure::Python)
+        })
+    }
+
+    /// Prints the error of a call that is done, unless it has been raised.
+    fn report(&self) {
+        let error = match self.result.get() {
+            _ if self.was_raised.load(Relaxed) || !self.process.is_current() => None,
+            Some(Ok(_)) => None,
+            Some(Err(Failure::Python(error))) => Some(error.to_string()),
+            Some(Err(Failure::Call(error))) => Some(error.to_string()),
+            None => self.outcome().err().map(|error| error.to_string()),
+        };
+        if let Some(error) = error {
+            log(Level::Warn, || {
+                format!(
+                    "warning: rank {} never waited for a call of {} that failed: {error}",
+                    self.rank, self.name
+                )
+            });
+        }
+    }
+
+    fn has_effects(&self) -> bool {
+        lock(&self.plan).as_ref().is_some_and(Plan::has_effects)
+    }
+}
+
+impl Handle {
+    pub fn new(
+        rank: usize,
+        name: &'static str,
+        requests: SmallVec<[Request; 1]>,
+        plan: Plan,
+    ) -> Self {
+        Self(Some(Pending {
+            process: Process::current(),
+            rank,
+            name,
+            requests,
+            plan: Mutex::new(Some(plan)),
+            result: OnceLock::new(),
+            was_raised: false.into(),
+        }))
+    }
+
+    fn pending(&self) -> &Pending {
+        self.0.as_ref().expect("taken only by drop")
+    }
+}
+
+#[pymethods]
+impl Handle {
+    /// Whether the call has ended, well or badly. `wait()` then returns at once.
+    fn done(&self, py: Python<'_>) -> bool {
+        let done = self.pending().is_done();
+        if done {
+            self.pending().settle(py);
+        }
+        done
+    }
+
+    /// Return the call's result or raise its error.
+    ///
+    /// If `timeout` seconds pass first, raise CollectiveTimeout; the call goes on.
+    #[pyo3(signature = (timeout=None))]
+    fn wait(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<Py<PyAny>> {
+        if let Some(seconds) = timeout.filter(|seconds| seconds.is_nan() || *seconds < 0.0) {
+            return Err(PyValueError::new_err(format!(
+                "timeout must be None or at least 0 seconds, not {seconds}"
+            )));
+        }
+        let pending = self.pending();
+        let limit = timeout.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+        let deadline = limit.and_then(|limit| Instant::now().checked_add(limit));
+        for request in pending.requests.iter().filter(|request| !request.is_done()) {
+            let limit = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+            if interruptibly(py, |interrupt| request.wait(limit, interrupt))? == Waited::Expired {
+                let awaited = request.awaited();
+                let whom = if awaited.is_empty() {
+                    String::new()
+                } else {
+                    format!(" It is waiting for {}.", name_ranks(&awaited))
+                };
+                return Err(CollectiveTimeout::new_err(format!(
+                    "{} on rank {} has not ended after {} s.{whom} The call goes on, and can be waited for again.",
+                    pending.name,
+                    pending.rank,
+                    timeout.unwrap_or_default()
+                )));
+            }
+        }
+        let result = pending.settle(py);
+        pending.was_raised.store(true, Relaxed);
+        reap(py);
+        match result {
+            Ok(value) => Ok(value.clone_ref(py)),
+            Err(Failure::Call(error)) => Err(raise_after_wait(py, error.clone())),
+            Err(Failure::Python(error)) => Err(error.clone_ref(py)),
+        }
+    }
+
+    fn __repr__(&self) -> String {
+        let pending = self.pending();
+        format!(
+            "<alcoll.Handle of {}: {}>",
+            pending.name,
+            if pending.is_done() { "done" } else { "running" }
+        )
+    }
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        let Some(pending) = self.0.take() else { return };
+        if pending.is_done() && !pending.has_effects() {
+            pending.report();
+        } else {
+            lock(&ORPHANS).push(pending);
+            HAS_ORPHANS.store(true, Relaxed);
+        }
+    }
+}
+
+/// Lets go of the dropped calls that have ended. The progress thread cannot: it never takes the GIL.
+#[inline]
+pub fn reap(py: Python<'_>) {
+    if HAS_ORPHANS.load(Relaxed) {
+        reap_ended(py);
+    }
+}
+
+#[cold]
+fn reap_ended(py: Python<'_>) {
+    let ended: Vec<_> = {
+        let mut orphans = lock(&ORPHANS);
+        let ended = orphans.extract_if(.., |orphan| orphan.is_done()).collect();
+        HAS_ORPHANS.store(!orphans.is_empty(), Relaxed);
+        ended
+    };
+    for orphan in ended {
+        if orphan.has_effects() {
+            orphan.settle(py);
+        }
+        orphan.report();
+    }
+}

@@ -1,0 +1,186 @@
+//! Turns Python objects into core's tensors, and results back into the same kind of object.
+//!
+//! NumPy, torch and Python's numbers are read here, since their cost per call matters. All else
+//! goes through `alcoll._adapters`, which gives a NumPy array, a DLPack capsule or a memoryview.
+//! No framework is ever imported: one that the user has not imported cannot have made the object.
+
+mod buffer;
+mod dlpack;
+mod number;
+mod numpy;
+mod origin;
+mod torch;
+
+use alcoll_core::{Block, Call, Tensor};
+use pyo3::exceptions::PyValueError;
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+use pyo3::types::{PyCapsule, PyDict};
+use smallvec::SmallVec;
+
+pub use origin::{Fresh, Origin};
+
+/// What a call does with a tensor.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Access {
+    Read,
+    Write,
+    /// Reads it, and writes the result over it.
+    Update,
+}
+
+/// What must outlive a call for its tensors to stay valid.
+#[derive(Default)]
+pub struct Holdings {
+    objects: SmallVec<[Py<PyAny>; 2]>,
+    blocks: Vec<Block>,
+    /// To call once the results are there: they assign variables.
+    commits: Vec<Py<PyAny>>,
+}
+
+pub fn adapters(py: Python<'_>) -> PyResult<&Bound<'_, PyModule>> {
+    static ADAPTERS: PyOnceLock<Py<PyModule>> = PyOnceLock::new();
+    ADAPTERS
+        .get_or_try_init(py, || py.import("alcoll._adapters").map(Bound::unbind))
+        .map(|module| module.bind(py))
+}
+
+/// A module, if the user has imported it.
+fn imported<'py>(py: Python<'py>, name: &str) -> Option<Bound<'py, PyAny>> {
+    static MODULES: PyOnceLock<Py<PyDict>> = PyOnceLock::new();
+    MODULES
+        .import(py, "sys", "modules")
+        .ok()?
+        .get_item(name)
+        .ok()?
+        .filter(|module| !module.is_none())
+}
+
+#[cold]
+fn read_only(tensor: &Tensor) -> PyErr {
+    PyValueError::new_err(format!(
+        "cannot write to {tensor}: it is read-only. Pass a writable copy, or use the form that returns a new tensor."
+    ))
+}
+
+impl Holdings {
+    /// Adds `object` to the call's inputs, its outputs or both.
+    #[inline]
+    pub fn take(
+        &mut self,
+        object: &Bound<'_, PyAny>,
+        access: Access,
+        call: &mut Call,
+    ) -> PyResult<Origin> {
+        let writes = access != Access::Read;
+        // Each framework is first tried without looking it up, which needs it to have been seen.
+        let (tensor, origin) = if let Some(api) = numpy::known(object) {
+            api.take(object, writes)?
+        } else if let Some(api) = torch::known(object) {
+            api.take(object, writes, self)?
+        } else {
+            return self.take_other(object, access, call);
+        };
+        self.add(object, tensor, access, call);
+        Ok(origin)
+    }
+
+    #[inline]
+    fn add(&mut self, owner: &Bound<'_, PyAny>, tensor: Tensor, access: Access, call: &mut Call) {
+        self.objects.push(owner.clone().unbind());
+        match access {
+            Access::Read => call.inputs.push(tensor),
+            Access::Write => call.outputs.push(tensor),
+            Access::Update => {
+                call.inputs.push(tensor.clone());
+                call.outputs.push(tensor);
+            }
+        }
+    }
+
+    fn take_other(
+        &mut self,
+        object: &Bound<'_, PyAny>,
+        access: Access,
+        call: &mut Call,
+    ) -> PyResult<Origin> {
+        let py = object.py();
+        if let Some((tensor, block)) = number::take(object, access)? {
+            let dtype = tensor.element().dtype().expect("a number");
+            call.inputs.push(tensor);
+            self.blocks.push(block);
+            return Ok(Origin::Number(dtype));
+        }
+        if numpy::discover(py)? | torch::discover(py)? {
+            return self.take(object, access, call);
+        }
+        type Adapted<'py> = (
+            Bound<'py, PyAny>,
+            Bound<'py, PyAny>,
+            Option<Py<PyAny>>,
+            Option<Py<PyAny>>,
+        );
+        let adapted =
+            adapters(py)?.call_method1(intern!(py, "adapt"), (object, access != Access::Read))?;
+        let (source, target, maker, commit): Adapted<'_> = adapted.extract()?;
+        self.commits.extend(commit);
+        match access {
+            Access::Update if !source.is(&target) => {
+                self.take_view(&target, None, Access::Write, call)?;
+                self.take_view(&source, maker, Access::Read, call)
+            }
+            Access::Read => self.take_view(&source, maker, access, call),
+            _ => self.take_view(&target, maker, access, call),
+        }
+    }
+
+    /// Takes what an adapter gave.
+    fn take_view(
+        &mut self,
+        view: &Bound<'_, PyAny>,
+        maker: Option<Py<PyAny>>,
+        access: Access,
+        call: &mut Call,
+    ) -> PyResult<Origin> {
+        let (tensor, writable) = if let Ok(capsule) = view.cast::<PyCapsule>() {
+            dlpack::take_capsule(capsule)?
+        } else if view.is_instance_of::<pyo3::types::PyMemoryView>() {
+            buffer::take(view)?
+        } else {
+            return self
+                .take(view, access, call)
+                .map(|origin| maker.map_or(origin, Origin::Foreign));
+        };
+        if access != Access::Read && !writable {
+            return Err(read_only(&tensor));
+        }
+        let maker =
+            adapters(view.py())?.call_method1("with_dtype", (maker, tensor.element().name()))?;
+        self.add(view, tensor, access, call);
+        Ok(Origin::Foreign(maker.unbind()))
+    }
+
+    /// Holds the storage of torch tensors too, which `t.data = other` would otherwise free.
+    pub fn pin_storage(&mut self, py: Python<'_>) -> PyResult<()> {
+        for index in 0..self.objects.len() {
+            let object = self.objects[index].bind(py);
+            if torch::known(object).is_some() {
+                let storage = object.call_method0(intern!(py, "untyped_storage"))?;
+                self.objects.push(storage.unbind());
+            }
+        }
+        Ok(())
+    }
+
+    pub fn has_commits(&self) -> bool {
+        !self.commits.is_empty()
+    }
+
+    #[inline]
+    pub fn commit(&self, py: Python<'_>) -> PyResult<()> {
+        self.commits
+            .iter()
+            .try_for_each(|commit| commit.call0(py).map(drop))
+    }
+}

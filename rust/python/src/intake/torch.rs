@@ -1,0 +1,154 @@
+//! torch tensors, through DLPack. That alone would be silently wrong: it ignores lazy negation
+//! and conjugation, and autograd would not know of a write.
+
+use std::mem::MaybeUninit;
+
+use alcoll_core::{Encoding, Tensor};
+use pyo3::exceptions::PyTypeError;
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+use pyo3::types::{PyTuple, PyType};
+use pyo3::{ffi, intern};
+
+use super::dlpack::{self, ViewFunction};
+use super::{Holdings, Origin, adapters, imported};
+
+pub struct Api {
+    tensor: Py<PyType>,
+    parameter: Py<PyAny>,
+    /// From torch 2.10; three times as quick as a capsule.
+    view: Option<ViewFunction>,
+    to_dlpack: Py<PyAny>,
+    is_neg: Py<PyAny>,
+    is_conj: Py<PyAny>,
+    /// Takes a tuple of tensors.
+    increment_version: Py<PyAny>,
+    empty_like: Py<PyAny>,
+}
+
+static API: PyOnceLock<Api> = PyOnceLock::new();
+
+/// The API, if torch has been discovered and `object` is one of its tensors.
+#[inline]
+pub fn known<'py>(object: &Bound<'py, PyAny>) -> Option<&'py Api> {
+    // SAFETY: both are live objects, and the second is a type.
+    API.get(object.py()).filter(
+        |api| unsafe { ffi::PyObject_TypeCheck(object.as_ptr(), api.tensor.as_ptr().cast()) } != 0,
+    )
+}
+
+/// Tells whether torch has been imported since the last look.
+pub fn discover(py: Python<'_>) -> PyResult<bool> {
+    if API.get(py).is_some() || imported(py, "torch").is_none() {
+        return Ok(false);
+    }
+    // Importing waits for another thread that is still in the middle of it.
+    let torch = py.import("torch")?;
+    let tensor = torch.getattr("Tensor")?;
+    let api = Api {
+        parameter: torch.getattr("nn")?.getattr("Parameter")?.unbind(),
+        view: dlpack::view_function(&tensor),
+        to_dlpack: py
+            .import("torch.utils.dlpack")?
+            .getattr("to_dlpack")?
+            .unbind(),
+        is_neg: tensor.getattr("is_neg")?.unbind(),
+        is_conj: tensor.getattr("is_conj")?.unbind(),
+        increment_version: adapters(py)?.call_method0("torch_version_bumper")?.unbind(),
+        empty_like: torch.getattr("empty_like")?.unbind(),
+        tensor: tensor.cast_into()?.unbind(),
+    };
+    let _ = API.set(py, api);
+    Ok(true)
+}
+
+/// A tensor with `model`'s dtype, and with its shape and memory format unless `shape` is given.
+pub fn empty<'py>(
+    model: &Bound<'py, PyAny>,
+    shape: Option<&[usize]>,
+    holdings: &mut Holdings,
+) -> PyResult<(Bound<'py, PyAny>, Tensor)> {
+    let py = model.py();
+    discover(py)?;
+    let api = API.get(py).expect("a tensor exists, so torch is imported");
+    let object = match shape {
+        None => api.empty_like.bind(py).call1((model,))?,
+        Some(shape) => model.call_method1(intern!(py, "new_empty"), (PyTuple::new(py, shape)?,))?,
+    };
+    let tensor = api.describe(&object, holdings)?;
+    Ok((object, tensor))
+}
+
+impl Api {
+    /// `object` must be [`known`].
+    #[inline]
+    pub fn take(
+        &self,
+        object: &Bound<'_, PyAny>,
+        writes: bool,
+        holdings: &mut Holdings,
+    ) -> PyResult<(Tensor, Origin)> {
+        let py = object.py();
+        if ![self.tensor.as_ptr(), self.parameter.as_ptr()].contains(&object.get_type_ptr().cast())
+        {
+            adapters(py)?.call_method1(intern!(py, "check_torch_subclass"), (object,))?;
+        }
+        let mut tensor = self.describe(object, holdings)?;
+        let ask = |question: &Py<PyAny>| question.bind(py).call1((object,))?.is_truthy();
+        // Only a complex type can be conjugated, but not every one is a number to us.
+        let is_real = tensor
+            .element()
+            .dtype()
+            .is_some_and(|dtype| !dtype.is_complex());
+        let encoding = Encoding {
+            negated: ask(&self.is_neg)?,
+            conjugated: !is_real && ask(&self.is_conj)?,
+            swapped: false,
+        };
+        if encoding != Encoding::default() {
+            if tensor.element().dtype().is_none() {
+                return Err(PyTypeError::new_err(format!(
+                    "{tensor} is lazily conjugated or negated. Pass x.resolve_conj().resolve_neg()."
+                )));
+            }
+            tensor.set_encoding(encoding);
+        }
+        if writes {
+            self.increment_version.bind(py).call1(((object,),))?;
+        }
+        Ok((tensor, Origin::Torch(object.clone().unbind())))
+    }
+
+    #[inline]
+    fn describe(&self, object: &Bound<'_, PyAny>, holdings: &mut Holdings) -> PyResult<Tensor> {
+        let py = object.py();
+        let Some(view) = self.view else {
+            let capsule = self
+                .to_dlpack
+                .bind(py)
+                .call1((object,))
+                .map_err(|error| not_plain(py, error))?;
+            holdings.objects.push(capsule.clone().unbind());
+            return Ok(dlpack::take_capsule(capsule.cast()?)?.0);
+        };
+        let mut described = MaybeUninit::uninit();
+        // SAFETY: the object is of the type that gave the function. What it fills in is read
+        // before any other code runs, and the caller holds the tensor.
+        unsafe {
+            match view(object.as_ptr(), described.as_mut_ptr()) {
+                0 => described.assume_init_ref().describe(),
+                _ => Err(not_plain(py, PyErr::fetch(py))),
+            }
+        }
+    }
+}
+
+#[cold]
+fn not_plain(py: Python<'_>, error: PyErr) -> PyErr {
+    // What follows the first line is a C++ stack trace.
+    let text = error.value(py).to_string();
+    PyTypeError::new_err(format!(
+        "the torch tensor has no plain memory ({}). Pass a dense tensor: not sparse, nested, quantized or on the meta device.",
+        text.lines().next().unwrap_or_default()
+    ))
+}

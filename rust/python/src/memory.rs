@@ -1,0 +1,37 @@
+//! Memory that alcoll allocated, as a buffer that frameworks can adopt without a copy.
+
+use std::ffi::c_int;
+
+use alcoll_core::Block;
+use pyo3::ffi;
+use pyo3::prelude::*;
+
+#[pyclass(frozen, module = "alcoll._native")]
+pub struct Memory(pub Block);
+
+#[pymethods]
+impl Memory {
+    /// # Safety
+    /// `view` must be CPython's to fill.
+    unsafe fn __getbuffer__(
+        this: Bound<'_, Self>,
+        view: *mut ffi::Py_buffer,
+        flags: c_int,
+    ) -> PyResult<()> {
+        let block = &this.get().0;
+        // SAFETY: the view takes a reference to the object that owns the block.
+        match unsafe {
+            ffi::PyBuffer_FillInfo(
+                view,
+                this.as_ptr(),
+                block.data().cast(),
+                block.size() as isize,
+                0,
+                flags,
+            )
+        } {
+            0 => Ok(()),
+            _ => Err(PyErr::fetch(this.py())),
+        }
+    }
+}

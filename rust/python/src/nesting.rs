@@ -1,0 +1,170 @@
+//! Lists, tuples and dicts of tensors: taken apart in an order that all ranks share, and rebuilt.
+
+use alcoll_core::Extras;
+use pyo3::exceptions::PyValueError;
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::types::{PyDict, PyList, PyTuple, PyType};
+
+const MAX_DEPTH: usize = 64;
+
+pub enum Nesting {
+    /// The tensor with this number.
+    Leaf(usize),
+    List(Vec<Nesting>),
+    Tuple(Py<PyType>, Vec<Nesting>),
+    /// An instance of a subclass to copy, and the items in their own order.
+    Dict(Option<Py<PyAny>>, Vec<(Py<PyAny>, Nesting)>),
+}
+
+type Visit<'a> = dyn FnMut(&Bound<'_, PyAny>) -> PyResult<()> + 'a;
+
+#[inline]
+fn is_container(value: &Bound<'_, PyAny>) -> bool {
+    use pyo3::ffi::{
+        Py_TPFLAGS_DICT_SUBCLASS, Py_TPFLAGS_LIST_SUBCLASS, Py_TPFLAGS_TUPLE_SUBCLASS,
+        PyType_GetFlags,
+    };
+    // SAFETY: the type of a live object.
+    let flags = unsafe { PyType_GetFlags(value.get_type_ptr()) };
+    flags & (Py_TPFLAGS_DICT_SUBCLASS | Py_TPFLAGS_LIST_SUBCLASS | Py_TPFLAGS_TUPLE_SUBCLASS) != 0
+}
+
+/// Visits the tensors of `value`, and writes its [`Extras::structure`].
+#[inline]
+pub fn walk(
+    value: &Bound<'_, PyAny>,
+    structure: &mut String,
+    visit: &mut impl FnMut(&Bound<'_, PyAny>) -> PyResult<()>,
+) -> PyResult<Nesting> {
+    if is_container(value) {
+        Walker {
+            structure,
+            visit,
+            leaves: 0,
+        }
+        .walk(value, 0)
+    } else {
+        visit(value).map(|()| Nesting::Leaf(0))
+    }
+}
+
+struct Walker<'a> {
+    structure: &'a mut String,
+    visit: &'a mut Visit<'a>,
+    leaves: usize,
+}
+
+impl Walker<'_> {
+    fn walk(&mut self, value: &Bound<'_, PyAny>, depth: usize) -> PyResult<Nesting> {
+        if !is_container(value) {
+            (self.visit)(value)?;
+            self.structure.push(Extras::LEAF);
+            self.leaves += 1;
+            Ok(Nesting::Leaf(self.leaves - 1))
+        } else if depth == MAX_DEPTH {
+            Err(PyValueError::new_err(format!(
+                "containers are nested more than {MAX_DEPTH} deep, or one contains itself"
+            )))
+        } else if let Ok(dict) = value.cast::<PyDict>() {
+            self.walk_dict(dict, depth)
+        } else {
+            self.structure.push('[');
+            let mut items = Vec::new();
+            for item in value.try_iter()? {
+                self.structure
+                    .push_str(if items.is_empty() { "" } else { ", " });
+                items.push(self.walk(&item?, depth + 1)?);
+            }
+            self.structure.push(']');
+            Ok(if value.is_instance_of::<PyList>() {
+                Nesting::List(items)
+            } else {
+                Nesting::Tuple(value.get_type().unbind(), items)
+            })
+        }
+    }
+
+    /// Goes by the keys' text, since ranks may have inserted them in different orders.
+    fn walk_dict(&mut self, dict: &Bound<'_, PyDict>, depth: usize) -> PyResult<Nesting> {
+        let mut entries = Vec::with_capacity(dict.len());
+        for (position, item) in dict.items().iter().enumerate() {
+            let (key, value): (Bound<'_, PyAny>, Bound<'_, PyAny>) = item.extract()?;
+            entries.push((
+                key.repr()?.to_string_lossy().replace(Extras::LEAF, "\\0"),
+                position,
+                key,
+                value,
+            ));
+        }
+        entries.sort_by(|a, b| a.0.cmp(&b.0));
+        self.structure.push('{');
+        let mut items = Vec::with_capacity(entries.len());
+        for (text, position, key, value) in entries {
+            self.structure
+                .extend([if items.is_empty() { "" } else { ", " }, &text, ": "]);
+            items.push((position, (key.unbind(), self.walk(&value, depth + 1)?)));
+        }
+        self.structure.push('}');
+        items.sort_by_key(|item| item.0);
+        let model =
+            (!dict.is_exact_instance_of::<PyDict>()).then(|| dict.clone().into_any().unbind());
+        Ok(Nesting::Dict(
+            model,
+            items.into_iter().map(|item| item.1).collect(),
+        ))
+    }
+}
+
+impl Nesting {
+    /// The same containers around new tensors, which come in the order of the walk.
+    #[inline]
+    pub fn build<'py>(
+        &self,
+        py: Python<'py>,
+        mut leaves: impl Iterator<Item = PyResult<Bound<'py, PyAny>>>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        match self {
+            Self::Leaf(_) => leaves.next().expect("one result for each tensor"),
+            _ => self.assemble(py, &leaves.collect::<PyResult<Vec<_>>>()?),
+        }
+    }
+
+    fn assemble<'py>(
+        &self,
+        py: Python<'py>,
+        leaves: &[Bound<'py, PyAny>],
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let all = |items: &[Self]| {
+            items
+                .iter()
+                .map(|item| item.assemble(py, leaves))
+                .collect::<PyResult<Vec<_>>>()
+        };
+        match self {
+            Self::Leaf(index) => Ok(leaves[*index].clone()),
+            Self::List(items) => Ok(PyList::new(py, all(items)?)?.into_any()),
+            Self::Tuple(class, items) => {
+                let (class, tuple) = (class.bind(py), PyTuple::new(py, all(items)?)?);
+                if class.is(py.get_type::<PyTuple>()) {
+                    Ok(tuple.into_any())
+                } else if class.hasattr(intern!(py, "_make"))? {
+                    class.call_method1(intern!(py, "_make"), (tuple,))
+                } else {
+                    class.call1((tuple,))
+                }
+            }
+            Self::Dict(model, items) => {
+                let dict = match model {
+                    // A copy keeps what a subclass adds, such as a state dict's metadata.
+                    Some(model) => py.import("copy")?.call_method1("copy", (model,))?,
+                    None => PyDict::new(py).into_any(),
+                };
+                for (key, item) in items {
+                    dict.set_item(key, item.assemble(py, leaves)?)?;
+                }
+                Ok(dict)
+            }
+        }
+    }
+}

@@ -1,0 +1,227 @@
+//! The Python side of one call: what it keeps alive, and how its result comes about.
+
+use alcoll_core::{Block, Call, Kind, Outcome, Received, Shape};
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+use pyo3::types::{PyBytes, PyList};
+use smallvec::SmallVec;
+
+use crate::communicator::PyCommunicator;
+use crate::intake::{Access, Fresh, Holdings, Origin};
+use crate::nesting::{self, Nesting};
+use crate::recipe;
+
+type Origins = SmallVec<[Origin; 1]>;
+
+#[derive(Default)]
+pub struct Plan {
+    holdings: Holdings,
+    answer: Answer,
+}
+
+#[derive(Default)]
+enum Answer {
+    /// None, or the communicator that the call makes.
+    #[default]
+    Nothing,
+    /// An argument.
+    Given(Py<PyAny>),
+    /// Tensors that were allocated before the call.
+    Fresh(Nesting, SmallVec<[Fresh; 1]>),
+    /// Tensors that the exchange allocates.
+    Rows(Nesting, Origins),
+    /// The same, for a rank that passed nothing to a scatter.
+    RowsByRecipe,
+    Object,
+    Objects,
+}
+
+impl Plan {
+    /// Takes in every tensor of `value`, and records its nesting in the call.
+    #[inline]
+    fn take(
+        &mut self,
+        call: &mut Call,
+        value: &Bound<'_, PyAny>,
+        access: Access,
+        mut origins: Option<&mut Origins>,
+    ) -> PyResult<Nesting> {
+        let mut structure = String::new();
+        let nesting = nesting::walk(value, &mut structure, &mut |leaf| {
+            let origin = self.holdings.take(leaf, access, call)?;
+            origins.as_mut().map(|origins| origins.push(origin));
+            Ok(())
+        })?;
+        if !structure.is_empty() {
+            call.extras.get_or_insert_default().structure = structure;
+        }
+        Ok(nesting)
+    }
+
+    /// For a call that only reads `x`.
+    pub fn read(&mut self, call: &mut Call, x: &Bound<'_, PyAny>) -> PyResult<()> {
+        self.take(call, x, Access::Read, None).map(drop)
+    }
+
+    /// For a call that fills `out`, and returns it.
+    #[inline]
+    pub fn fill(&mut self, call: &mut Call, out: Bound<'_, PyAny>) -> PyResult<()> {
+        self.take(call, &out, Access::Write, None)?;
+        self.answer = Answer::Given(out.unbind());
+        Ok(())
+    }
+
+    /// For a call that works on `x` in place, and returns it.
+    #[inline]
+    pub fn update(&mut self, call: &mut Call, x: Bound<'_, PyAny>) -> PyResult<()> {
+        self.take(call, &x, Access::Update, None)?;
+        self.answer = Answer::Given(x.unbind());
+        Ok(())
+    }
+
+    /// For a call that reads `x` and gives a result, in `out` or in new tensors.
+    pub fn transform(
+        &mut self,
+        call: &mut Call,
+        x: Bound<'_, PyAny>,
+        out: Option<&Bound<'_, PyAny>>,
+        rank: usize,
+        size: usize,
+    ) -> PyResult<()> {
+        let scatterer = if let Kind::Scatter { root } = call.kind {
+            Some(root)
+        } else {
+            None
+        };
+        if x.is_none() && scatterer.is_some_and(|root| root != rank) {
+            self.answer = Answer::RowsByRecipe;
+            return out.map_or(Ok(()), |out| self.fill(call, out.clone()));
+        }
+        let mut origins = Origins::new();
+        let nesting = self.take(call, &x, Access::Read, Some(&mut origins))?;
+        if scatterer == Some(rank) {
+            call.extras.get_or_insert_default().recipe =
+                recipe::write(x.py(), &nesting, &origins, &call.inputs);
+        }
+        if !call.kind.has_result(rank) {
+            return Ok(());
+        }
+        if let Some(out) = out {
+            let structure = |call: &mut Call| {
+                call.extras
+                    .as_mut()
+                    .map(|extras| std::mem::take(&mut extras.structure))
+                    .unwrap_or_default()
+            };
+            let wanted = structure(call);
+            self.fill(call, out.clone())?;
+            if call.extras.as_ref().map_or("", |extras| &extras.structure) != wanted {
+                return Err(PyValueError::new_err(
+                    "out must be nested like x, with the same lengths and keys",
+                ));
+            }
+        } else if call.kind.is_exchange() {
+            self.answer = Answer::Rows(nesting, origins);
+        } else {
+            let mut results = SmallVec::new();
+            for (origin, input) in origins.into_iter().zip(&call.inputs) {
+                let (fresh, tensor) = origin.allocate(
+                    x.py(),
+                    input,
+                    call.kind.result_shape(input, rank, size),
+                    &mut self.holdings,
+                )?;
+                results.push(fresh);
+                call.outputs.push(tensor);
+            }
+            self.answer = Answer::Fresh(nesting, results);
+        }
+        Ok(())
+    }
+
+    /// For the calls that move objects.
+    pub fn pickle(
+        &mut self,
+        call: &mut Call,
+        object: Bound<'_, PyAny>,
+        rank: usize,
+    ) -> PyResult<()> {
+        let py = object.py();
+        let root = if let Kind::BroadcastObject { root } = call.kind {
+            Some(root)
+        } else {
+            None
+        };
+        let bytes = match root {
+            Some(root) if root != rank => PyBytes::new(py, b"").into_any(),
+            _ => recipe::dumps(&object)?.into_any(),
+        };
+        self.read(call, &bytes)?;
+        self.answer = match root {
+            Some(root) if root == rank => Answer::Given(object.unbind()),
+            Some(_) => Answer::Object,
+            None => Answer::Objects,
+        };
+        Ok(())
+    }
+
+    /// For a call that outlives its caller's frame.
+    pub fn pin_storage(&mut self, py: Python<'_>) -> PyResult<()> {
+        self.holdings.pin_storage(py)
+    }
+
+    /// Whether finishing changes anything but the result.
+    pub fn has_effects(&self) -> bool {
+        self.holdings.has_commits()
+    }
+
+    /// The result of a call that ended well.
+    #[inline]
+    pub fn finish(self, py: Python<'_>, outcome: Outcome) -> PyResult<Bound<'_, PyAny>> {
+        self.holdings.commit(py)?;
+        match (self.answer, outcome) {
+            (Answer::Given(object), _) => Ok(object.into_bound(py)),
+            (Answer::Fresh(nesting, results), _) => {
+                nesting.build(py, results.into_iter().map(|fresh| fresh.finish(py)))
+            }
+            (answer, Outcome::Received(received)) => unpack(py, answer, *received),
+            (_, Outcome::Communicator(inner)) => {
+                Ok(Bound::new(py, PyCommunicator::new(inner))?.into_any())
+            }
+            _ => Ok(py.None().into_bound(py)),
+        }
+    }
+}
+
+fn unpack(py: Python<'_>, answer: Answer, received: Received) -> PyResult<Bound<'_, PyAny>> {
+    let Received {
+        tensors,
+        rows,
+        recipe,
+    } = received;
+    let adopt = |nesting: Nesting, origins: Origins, tensors: SmallVec<[(Block, Shape); 1]>| {
+        nesting.build(
+            py,
+            origins
+                .iter()
+                .zip(tensors)
+                .map(|(origin, (block, shape))| origin.adopt(py, block, &shape)),
+        )
+    };
+    // SAFETY: the exchange has filled the block.
+    let pickles =
+        || unsafe { std::slice::from_raw_parts(tensors[0].0.data(), tensors[0].0.size()) };
+    match answer {
+        Answer::Rows(nesting, origins) => adopt(nesting, origins, tensors),
+        Answer::RowsByRecipe => recipe::read(py, &recipe)
+            .and_then(|(nesting, origins)| adopt(nesting, origins, tensors)),
+        Answer::Object => recipe::loads(py, pickles()),
+        _ => {
+            let mut rest = pickles();
+            let objects = rows
+                .iter()
+                .map(|&len| recipe::loads(py, rest.split_off(..len).expect("the rows add up")));
+            Ok(PyList::new(py, objects.collect::<PyResult<Vec<_>>>()?)?.into_any())
+        }
+    }
+}

@@ -1,0 +1,102 @@
+//! How a scatter's root tells ranks that passed nothing what types to return.
+
+use alcoll_core::{DType, Tensor};
+use pyo3::exceptions::PyTypeError;
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+use pyo3::types::{PyBytes, PyList};
+use smallvec::{SmallVec, smallvec};
+
+use crate::intake::{Origin, adapters};
+use crate::nesting::{self, Nesting};
+
+// The usual cases take two bytes and no pickle, whose first byte is 0x80.
+const NUMPY: u8 = 0;
+const TORCH: u8 = 1;
+const FOREIGN: u8 = 2;
+
+pub fn dumps<'py>(object: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyBytes>> {
+    static DUMPS: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    Ok(DUMPS
+        .import(object.py(), "pickle", "dumps")?
+        .call1((object, 5))?
+        .cast_into()?)
+}
+
+pub fn loads<'py>(py: Python<'py>, bytes: &[u8]) -> PyResult<Bound<'py, PyAny>> {
+    static LOADS: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    LOADS
+        .import(py, "pickle", "loads")?
+        .call1((PyBytes::new(py, bytes),))
+}
+
+/// Empty if the nesting cannot be pickled, which matters only to a rank that passes nothing.
+pub fn write(py: Python<'_>, nesting: &Nesting, origins: &[Origin], inputs: &[Tensor]) -> Vec<u8> {
+    let dtype = inputs
+        .first()
+        .filter(|input| input.is_dense())
+        .and_then(|input| input.element().dtype());
+    match (nesting, origins, dtype) {
+        (Nesting::Leaf(_), [Origin::NumPy(_)], Some(dtype)) if dtype != DType::BFloat16 => {
+            vec![NUMPY, dtype as u8]
+        }
+        (Nesting::Leaf(_), [Origin::Torch(_)], Some(dtype)) => vec![TORCH, dtype as u8],
+        _ => write_in_full(py, nesting, origins).unwrap_or_default(),
+    }
+}
+
+fn write_in_full(py: Python<'_>, nesting: &Nesting, origins: &[Origin]) -> PyResult<Vec<u8>> {
+    let token = |origin: &Origin| match origin {
+        Origin::NumPy(dtype) => Ok((NUMPY, dtype.bind(py).clone())),
+        Origin::Torch(tensor) => Ok((TORCH, tensor.bind(py).getattr("dtype")?)),
+        Origin::Foreign(maker) => Ok((FOREIGN, maker.bind(py).clone())),
+        Origin::Number(_) => Err(PyTypeError::new_err("numbers have no rows")),
+    };
+    let tokens = PyList::new(py, origins.iter().map(token).collect::<PyResult<Vec<_>>>()?)?;
+    let skeleton = nesting.build(py, origins.iter().map(|_| Ok(py.None().into_bound(py))))?;
+    Ok(dumps((skeleton, tokens).into_pyobject(py)?.as_any())?
+        .as_bytes()
+        .to_vec())
+}
+
+pub fn read(py: Python<'_>, recipe: &[u8]) -> PyResult<(Nesting, SmallVec<[Origin; 1]>)> {
+    let origin = |kind: u8, detail: Bound<'_, PyAny>| -> PyResult<Origin> {
+        Ok(match kind {
+            NUMPY => Origin::NumPy(
+                adapters(py)?
+                    .call_method1("numpy_dtype", (detail,))?
+                    .unbind(),
+            ),
+            TORCH => Origin::Torch(
+                adapters(py)?
+                    .call_method1("torch_model", (detail,))?
+                    .unbind(),
+            ),
+            _ => Origin::Foreign(detail.unbind()),
+        })
+    };
+    match *recipe {
+        [] => Err(PyTypeError::new_err(
+            "the root's x has containers that cannot be pickled. Pass scatter an x of the same nesting on every rank.",
+        )),
+        [kind, dtype] => {
+            let name = DType::ALL[usize::from(dtype)].name();
+            Ok((
+                Nesting::Leaf(0),
+                smallvec![origin(kind, name.into_pyobject(py)?.into_any())?],
+            ))
+        }
+        _ => {
+            let (skeleton, tokens): (Bound<'_, PyAny>, Vec<(u8, Bound<'_, PyAny>)>) =
+                loads(py, recipe)?.extract()?;
+            let nesting = nesting::walk(&skeleton, &mut String::new(), &mut |_| Ok(()))?;
+            Ok((
+                nesting,
+                tokens
+                    .into_iter()
+                    .map(|(kind, detail)| origin(kind, detail))
+                    .collect::<PyResult<_>>()?,
+            ))
+        }
+    }
+}

@@ -1,0 +1,316 @@
+//! This process's part in the job: joining on first use, leaving, and processes that only look on.
+//!
+//! The locks here are taken with the GIL held and never across Python code, so `fork`, which
+//! needs the GIL, cannot copy one that is locked.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, OnceLock};
+use std::thread::{self, ThreadId};
+use std::time::{Duration, Instant};
+
+use alcoll_core::{Communicator, Process, Settings, World, lock, mix_text, timeout_from_seconds};
+use alcoll_launch::Identity;
+use alcoll_shm::LocalStartup;
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+
+use crate::communicator::PyCommunicator;
+use crate::errors::{BackendError, Error, LOST_A_PEER, interruptibly, raise, raise_after_wait};
+use crate::handle;
+
+const BACKENDS: [&str; 5] = ["shm", "mpi", "nccl", "oneccl", "host-transfer"];
+
+/// Tells the processes that a rank starts that its place in the job is taken.
+const JOINED: &str = "_ALCOLL_JOINED";
+
+/// The longest that a rank which lost a peer waits at exit for that peer to end first.
+const OUTLIVE: Duration = Duration::from_secs(2);
+
+struct Session {
+    world: World,
+    identity: Identity,
+    startup: Arc<LocalStartup>,
+    process: Process,
+    object: Py<PyCommunicator>,
+}
+
+static CURRENT: Mutex<Option<Arc<Session>>> = Mutex::new(None);
+static JOINING: Mutex<Option<(Process, ThreadId)>> = Mutex::new(None);
+static IMPORTED_IN: OnceLock<Process> = OnceLock::new();
+static HAS_TRIED: AtomicBool = AtomicBool::new(false);
+static EXITING: AtomicBool = AtomicBool::new(false);
+
+pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    IMPORTED_IN.get_or_init(Process::current);
+    module.add_function(wrap_pyfunction!(init, module)?)?;
+    module.add_function(wrap_pyfunction!(shutdown, module)?)?;
+    module.add_function(wrap_pyfunction!(world, module)?)?;
+    module.add_function(wrap_pyfunction!(rank, module)?)?;
+    module.add_function(wrap_pyfunction!(size, module)?)?;
+    module.add_function(wrap_pyfunction!(local_rank, module)?)?;
+    module.add_function(wrap_pyfunction!(local_size, module)?)?;
+    let hook = wrap_pyfunction!(at_exit, module)?;
+    module
+        .py()
+        .import("atexit")?
+        .call_method1("register", (hook,))
+        .map(drop)
+}
+
+#[inline]
+fn with_current<T>(read: impl FnOnce(&Arc<Session>) -> T) -> Option<T> {
+    lock(&CURRENT)
+        .as_ref()
+        .filter(|session| session.process.is_current())
+        .map(read)
+}
+
+/// The world's communicator, after joining if need be.
+#[inline]
+pub fn communicator(py: Python<'_>) -> PyResult<Arc<Communicator>> {
+    match with_current(|session| session.world.communicator().clone()) {
+        Some(communicator) => Ok(communicator),
+        None => Ok(join(py, None, None)?.world.communicator().clone()),
+    }
+}
+
+fn identify() -> PyResult<Identity> {
+    alcoll_launch::identify().map_err(|error| BackendError::new_err(error.to_string()))
+}
+
+fn place(identity: &Identity) -> String {
+    format!(
+        "{:016x}",
+        mix_text(
+            identity.rank as u64,
+            &format!("{} {}", identity.size, identity.job)
+        )
+    )
+}
+
+/// Whether an ancestor of this process has joined the job as the same rank.
+fn is_bystander(identity: &Identity) -> bool {
+    let inherited = lock(&CURRENT)
+        .as_ref()
+        .is_some_and(|session| place(&session.identity) == place(identity));
+    let mark = std::env::var(JOINED).unwrap_or_default();
+    inherited
+        || mark.split_once(':').is_some_and(|(pid, taken)| {
+            taken == place(identity) && pid != std::process::id().to_string()
+        })
+}
+
+#[cold]
+fn join(
+    py: Python<'_>,
+    backend: Option<&str>,
+    timeout: Option<Duration>,
+) -> PyResult<Arc<Session>> {
+    let us = (Process::current(), thread::current().id());
+    loop {
+        if let Some(session) = with_current(Arc::clone) {
+            return Ok(session);
+        }
+        let joining = lock(&JOINING).filter(|(process, _)| process.is_current());
+        match joining {
+            None => break,
+            Some(joiner) if joiner == us => {
+                return Err(Error::new_err(
+                    "a signal handler called alcoll while this rank was still joining the job",
+                ));
+            }
+            Some(_) => py.detach(|| thread::sleep(Duration::from_millis(1))),
+        }
+        py.check_signals()?;
+    }
+    *lock(&JOINING) = Some(us);
+    let session = start(py, backend, timeout).map(Arc::new);
+    if let Ok(session) = &session {
+        // What a parent process left here is not ours to end.
+        std::mem::forget(lock(&CURRENT).replace(session.clone()));
+    }
+    *lock(&JOINING) = None;
+    session
+}
+
+fn start(py: Python<'_>, backend: Option<&str>, timeout: Option<Duration>) -> PyResult<Session> {
+    let identity = identify()?;
+    let Identity {
+        rank,
+        size,
+        local_size,
+        ..
+    } = identity;
+    if EXITING.load(Relaxed) {
+        return Err(Error::new_err(
+            "alcoll has shut down because Python is exiting. Make this call earlier.",
+        ));
+    } else if is_bystander(&identity) {
+        return Err(Error::new_err(format!(
+            "this process was forked or started by rank {rank}, and is not part of the job. Call collectives in the rank itself, not in its workers."
+        )));
+    }
+    let mut settings = Settings::from_environment(identity.local_rank).map_err(raise)?;
+    settings.timeout = timeout.unwrap_or(settings.timeout);
+    check_backend(backend.or(settings.backend.as_deref()))?;
+    if local_size != size {
+        return Err(BackendError::new_err(format!(
+            "{} put only {local_size} of the {size} ranks on this host, and backend shm reaches no other. Run all ranks on one host.",
+            identity.launcher
+        )));
+    }
+    HAS_TRIED.store(true, Relaxed);
+    let watched = identity.clone();
+    let startup = Arc::new(LocalStartup::new(&identity.job, rank, size, move |rank| {
+        watched.has_exited(rank)
+    }));
+    let world = interruptibly(py, |interrupt| {
+        World::start(&settings, rank, size, startup.clone(), interrupt)
+    })?;
+    let world = world.map_err(|error| raise_after_wait(py, error))?;
+    if size > 1 {
+        environ(py)?.set_item(
+            JOINED,
+            format!("{}:{}", std::process::id(), place(&identity)),
+        )?;
+    }
+    let object = Py::new(py, PyCommunicator::new(world.communicator().clone()))?;
+    Ok(Session {
+        world,
+        identity,
+        startup,
+        process: Process::current(),
+        object,
+    })
+}
+
+fn environ(py: Python<'_>) -> PyResult<Bound<'_, PyAny>> {
+    py.import("os")?.getattr("environ")
+}
+
+fn check_backend(name: Option<&str>) -> PyResult<()> {
+    match name.map(str::to_lowercase).as_deref() {
+        None | Some("shm" | "auto") => Ok(()),
+        Some(name) if BACKENDS.contains(&name) => Err(BackendError::new_err(format!(
+            "backend {name} is not part of this build of alcoll. Leave ALCOLL_BACKEND and init's backend unset, or choose shm."
+        ))),
+        Some(name) => Err(PyValueError::new_err(format!(
+            "unknown backend {name:?} in ALCOLL_BACKEND or init. This build has: shm."
+        ))),
+    }
+}
+
+/// Join the job and wait for all ranks. Optional: the first call does it.
+///
+/// `timeout` is how many seconds a call may stand still. A repeat changes only that.
+#[pyfunction]
+#[pyo3(signature = (backend=None, timeout=None))]
+fn init(py: Python<'_>, backend: Option<&str>, timeout: Option<f64>) -> PyResult<()> {
+    let invalid = |seconds| {
+        PyValueError::new_err(format!(
+            "timeout must be a positive number of seconds, not {seconds}"
+        ))
+    };
+    let timeout = timeout
+        .map(|seconds| timeout_from_seconds(seconds).ok_or_else(|| invalid(seconds)))
+        .transpose()?;
+    check_backend(backend)?;
+    let session = join(py, backend, timeout)?;
+    timeout.inspect(|&timeout| session.world.set_timeout(timeout));
+    Ok(())
+}
+
+/// Leave the job, without waiting for other ranks to do so. This also runs at exit.
+#[pyfunction]
+pub fn shutdown(py: Python<'_>) -> PyResult<()> {
+    let Some(session) = with_current(Arc::clone) else {
+        return Ok(());
+    };
+    lock(&CURRENT).take();
+    let left = interruptibly(py, |interrupt| session.world.shutdown(interrupt));
+    session.object.get().release();
+    handle::reap(py);
+    environ(py)?.call_method1("pop", (JOINED, py.None()))?;
+    left
+}
+
+#[pyfunction]
+fn at_exit(py: Python<'_>) -> PyResult<()> {
+    EXITING.store(true, Relaxed);
+    let Some(startup) = with_current(|session| session.startup.clone()) else {
+        return Ok(());
+    };
+    // Launchers blame the process that ends first. That should be the rank whose exception or
+    // exit made this one fail, however long its interpreter takes to wind down.
+    let culprits = if LOST_A_PEER.load(Relaxed) {
+        startup.departing()
+    } else {
+        Vec::new()
+    };
+    // Our own lock must last as long as the process, for others to wait on in the same way.
+    std::mem::forget(startup.clone());
+    shutdown(py)?;
+    let started = Instant::now();
+    while !culprits.is_empty()
+        && started.elapsed() < OUTLIVE
+        && startup
+            .departing()
+            .iter()
+            .any(|rank| culprits.contains(rank))
+    {
+        py.detach(|| thread::sleep(Duration::from_millis(5)));
+        py.check_signals()?;
+    }
+    Ok(())
+}
+
+/// Whether `communicator` is the object that `world()` gives.
+pub fn is_world(communicator: &Bound<'_, PyCommunicator>) -> bool {
+    with_current(|session| session.object.is(communicator)).unwrap_or(false)
+}
+
+/// The communicator of all ranks.
+#[pyfunction]
+fn world(py: Python<'_>) -> PyResult<Py<PyCommunicator>> {
+    Ok(join(py, None, None)?.object.clone_ref(py))
+}
+
+/// Asking joins the job only if it is a rank's first call. A worker, or one rank alone after a
+/// shutdown, would wait in vain.
+fn ask(py: Python<'_>, question: fn(&Identity) -> usize) -> PyResult<usize> {
+    if let Some(answer) = with_current(|session| question(&session.identity)) {
+        return Ok(answer);
+    }
+    let identity = identify()?;
+    let first = !HAS_TRIED.load(Relaxed)
+        && !EXITING.load(Relaxed)
+        && IMPORTED_IN.get() == Some(&Process::current());
+    if first && !is_bystander(&identity) {
+        join(py, None, None)?;
+    }
+    Ok(question(&identity))
+}
+
+/// This process's number in the job.
+#[pyfunction]
+fn rank(py: Python<'_>) -> PyResult<usize> {
+    ask(py, |identity| identity.rank)
+}
+
+/// The number of ranks in the job.
+#[pyfunction]
+fn size(py: Python<'_>) -> PyResult<usize> {
+    ask(py, |identity| identity.size)
+}
+
+/// This process's number among the ranks on its host.
+#[pyfunction]
+fn local_rank(py: Python<'_>) -> PyResult<usize> {
+    ask(py, |identity| identity.local_rank)
+}
+
+/// The number of ranks on this host.
+#[pyfunction]
+fn local_size(py: Python<'_>) -> PyResult<usize> {
+    ask(py, |identity| identity.local_size)
+}
