@@ -38,7 +38,8 @@ impl Backoff {
     pub fn snooze(&mut self) -> bool {
         if self.spinning {
             self.polls += 1;
-            self.spinning = self.polls % POLLS_PER_LOOK != 0 || self.stalled() < self.patience.spin;
+            self.spinning =
+                !self.polls.is_multiple_of(POLLS_PER_LOOK) || self.stalled() < self.patience.spin;
             std::hint::spin_loop();
             return true;
         }

@@ -25,7 +25,8 @@ pub struct Communicator {
     pub(crate) name: String,
     backend: Box<dyn Backend>,
     rank: usize,
-    size: usize,
+    /// Each rank's number in the world.
+    pub(crate) world_ranks: Vec<usize>,
     lanes: Lanes,
     history: History,
     failure: OnceLock<Error>,
@@ -44,7 +45,7 @@ impl Communicator {
         name: String,
         backend: Box<dyn Backend>,
         rank: usize,
-        size: usize,
+        world_ranks: Vec<usize>,
     ) -> Arc<Self> {
         let (lanes, history, failure) = Default::default();
         let communicator = Arc::new(Self {
@@ -52,7 +53,7 @@ impl Communicator {
             name,
             backend,
             rank,
-            size,
+            world_ranks,
             lanes,
             history,
             failure,
@@ -73,7 +74,7 @@ impl Communicator {
     /// How many ranks the group has.
     #[inline]
     pub fn size(&self) -> usize {
-        self.size
+        self.world_ranks.len()
     }
 
     /// What messages call it.
@@ -110,7 +111,7 @@ impl Communicator {
     /// If this fails, [`reject`](Self::reject) the call.
     #[inline]
     pub fn prepare(&self, mut call: Call, snapshot: bool) -> Result<Prepared> {
-        call.check(self.rank, self.size, &*self.backend)?;
+        call.check(self.rank, self.size(), &*self.backend)?;
         let mut staging = Staging::plan(&mut call, self.rank, snapshot)?;
         if let Some(staging) = staging.as_mut().filter(|_| snapshot) {
             staging.pack_now();
@@ -196,7 +197,7 @@ impl Communicator {
                 let at = Endpoint {
                     backend: &*self.backend,
                     rank: self.rank,
-                    size: self.size,
+                    size: self.size(),
                 };
                 let outcome = match call.kind {
                     Kind::Split { .. } | Kind::Dup => {
@@ -236,6 +237,7 @@ impl Communicator {
         if !lost_peer {
             return error;
         }
+        let _ = self.engine.first_loss.set(error.clone());
         Error::new(
             error.kind(),
             format!(
@@ -255,7 +257,8 @@ impl Communicator {
     }
 
     pub(crate) fn close_for_shutdown(&self) {
-        self.backend.leave(None);
+        // A rank that lost a peer is most likely leaving for that reason, so it passes the blame on.
+        self.backend.leave(self.engine.first_loss.get());
         let message = format!(
             "communicator \"{}\" was closed by shutdown. Wait for every call before that, and \
              make new communicators after a new init.",
@@ -280,6 +283,10 @@ impl Drop for Communicator {
 impl Subject for (&Communicator, &Stamp<'_>) {
     fn rank(&self) -> usize {
         self.0.rank
+    }
+
+    fn world_ranks(&self) -> &[usize] {
+        &self.0.world_ranks
     }
 
     fn activity(&self) -> String {

@@ -15,7 +15,7 @@ use crate::backoff::Backoff;
 use crate::queue::{Job, Queue, Slot, Sweep, TICK};
 use crate::settings::pin_this_thread;
 use crate::trace::Trace;
-use crate::{Communicator, Doorbell, Outcome, Patience, Process, Result, Turn, bail, lock};
+use crate::{Communicator, Doorbell, Error, Outcome, Patience, Process, Result, Turn, bail, lock};
 
 /// Polls that a small call gets before its caller prepares for a real wait: about 3 µs.
 const BRIEF_POLLS: u32 = 64;
@@ -41,6 +41,8 @@ pub(crate) struct Engine {
     pub process: Process,
     pub queue: Queue,
     pub trace: Option<Trace>,
+    /// The first peer that this process lost, on any communicator.
+    pub first_loss: OnceLock<Error>,
     /// Absent during start-up.
     doorbell: OnceLock<(Arc<dyn Doorbell>, Patience)>,
     communicators: Mutex<Vec<Weak<Communicator>>>,
@@ -59,6 +61,7 @@ impl Engine {
             process: Process::current(),
             queue: Queue::new(),
             trace,
+            first_loss: OnceLock::new(),
             doorbell: OnceLock::new(),
             communicators: Mutex::default(),
             timeout_millis: 0.into(),

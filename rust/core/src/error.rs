@@ -73,6 +73,25 @@ pub fn name_ranks(ranks: &[usize]) -> String {
     text
 }
 
+/// [`name_ranks`] for members of a communicator, with their numbers in the world where those
+/// differ: users look for a process's output by that number.
+pub fn name_members(ranks: &[usize], world_ranks: &[usize]) -> String {
+    let mut in_world: Vec<_> = ranks
+        .iter()
+        .map(|&rank| *world_ranks.get(rank).unwrap_or(&rank))
+        .collect();
+    in_world.sort_unstable();
+    if in_world == ranks {
+        name_ranks(ranks)
+    } else {
+        format!(
+            "{} ({} of the world)",
+            name_ranks(ranks),
+            name_ranks(&in_world)
+        )
+    }
+}
+
 /// The text of a caught panic.
 pub fn panic_text(payload: &(dyn std::any::Any + Send)) -> String {
     let cause = (payload.downcast_ref::<String>().map(String::as_str))

@@ -41,11 +41,13 @@ impl Drop for Ticket {
     }
 }
 
+/// A peer, and for receives a tag.
+type Address = (usize, Option<u64>);
+
 #[derive(Default)]
 pub(crate) struct Lanes {
     collectives: Arc<Lane>,
-    /// By peer, and by tag for receives.
-    messages: Mutex<HashMap<(usize, Option<u64>), Arc<Lane>>>,
+    messages: Mutex<HashMap<Address, Arc<Lane>>>,
 }
 
 impl Lanes {
@@ -60,7 +62,7 @@ impl Lanes {
         Ticket { lane, number }
     }
 
-    fn message_lane(&self, key: (usize, Option<u64>)) -> Arc<Lane> {
+    fn message_lane(&self, key: Address) -> Arc<Lane> {
         let mut lanes = lock(&self.messages);
         // Programs that use a fresh tag for each message must not grow the table for ever.
         if lanes.len() >= 64 && lanes.len() == lanes.capacity() {

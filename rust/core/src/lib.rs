@@ -3,16 +3,6 @@
 //! A front end describes a [`Call`], which a [`Communicator`] checks, orders and lowers to a
 //! [`Backend`]. The result is a [`Task`] to finish on the spot or leave to the progress thread.
 
-#[cfg(not(all(
-    target_os = "linux",
-    target_pointer_width = "64",
-    target_endian = "little"
-)))]
-compile_error!(
-    "alcoll runs on 64-bit little-endian Linux only (x86-64, aarch64). On Windows use WSL 2; on \
-     macOS use a Linux container."
-);
-
 mod backend;
 mod backoff;
 mod block;
@@ -54,7 +44,7 @@ pub use call::{Call, Extras, Kind, Outcome, Received, Tensors};
 pub use communicator::{Communicator, Prepared};
 pub use dtype::{DType, Op};
 pub use engine::{Interrupt, Waited};
-pub use error::{Error, ErrorKind, Result, name_ranks, panic_text};
+pub use error::{Error, ErrorKind, Result, name_members, name_ranks, panic_text};
 pub use fork::Process;
 pub use portable::TAG_LIMIT;
 pub use settings::{Level, Settings, log, timeout_from_seconds};
@@ -64,6 +54,9 @@ pub use task::{Request, Task};
 pub use tensor::{Device, Element, Shape, Tensor};
 pub use turn::{Turn, Work};
 pub use world::World;
+
+/// The most ranks on one host.
+pub const MAX_LOCAL_RANKS: usize = 1024;
 
 /// Locks a mutex. A panic under it has already failed its communicator, so poison adds nothing.
 #[inline]

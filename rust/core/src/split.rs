@@ -53,6 +53,9 @@ pub(crate) async fn run(
         name,
         backend,
         rank,
-        members.len(),
+        members
+            .iter()
+            .map(|&member| parent.world_ranks[member])
+            .collect(),
     )))
 }

@@ -5,7 +5,9 @@ use std::time::Duration;
 
 use crate::engine::Engine;
 use crate::queue::{Job, Slot};
-use crate::{Communicator, Error, ErrorKind, Interrupt, Outcome, Result, Waited, lock};
+use crate::{
+    Communicator, Error, ErrorKind, Interrupt, Outcome, Result, Waited, lock, name_members,
+};
 
 /// A submitted call. It must be finished or detached, since later calls wait for it.
 #[must_use]
@@ -75,8 +77,8 @@ fn complete(
         && !slot.is_done()
     {
         let text = format!(
-            "rank {} was interrupted in the middle of a call.",
-            communicator.rank()
+            "{} was interrupted in the middle of a call.",
+            name_members(&[communicator.rank()], &communicator.world_ranks)
         );
         let ours = Error::new(ErrorKind::Unusable, text.clone());
         communicator.fail(&Error::new(ErrorKind::PeerInterrupted, text), ours.clone());

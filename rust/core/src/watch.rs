@@ -7,7 +7,7 @@ use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 use crate::engine::Engine;
-use crate::{Error, ErrorKind, Level, Result, Turn, log, name_ranks, panic_text};
+use crate::{Error, ErrorKind, Level, Result, Turn, log, name_members, panic_text};
 
 /// The first warning comes after this long, and each further one after twice the wait before.
 const WARN_AFTER: Duration = Duration::from_secs(60);
@@ -15,6 +15,11 @@ const WARN_AFTER: Duration = Duration::from_secs(60);
 /// What a [`Watch`] says about its call.
 pub(crate) trait Subject {
     fn rank(&self) -> usize;
+
+    /// Each rank's number in the world; empty for the world itself.
+    fn world_ranks(&self) -> &[usize] {
+        &[]
+    }
 
     /// Completes "rank 0 waits for rank 1 ...".
     fn activity(&self) -> String;
@@ -63,11 +68,11 @@ impl Watch {
             let whom = if awaited.is_empty() {
                 "an earlier call".to_owned()
             } else {
-                name_ranks(&awaited)
+                name_members(&awaited, subject.world_ranks())
             };
             format!(
-                "rank {} waited {} s for {whom} {}",
-                subject.rank(),
+                "{} waited {} s for {whom} {}",
+                name_members(&[subject.rank()], subject.world_ranks()),
                 waited.as_secs_f64(),
                 subject.activity()
             )

@@ -30,7 +30,7 @@ impl Subject for Starting {
     }
 
     fn hints(&self) -> String {
-        "Each rank joins at its first call of alcoll, and all must run on one host as one user.\n"
+        "Each rank joins at its first call of alcoll, on one host and as one user. Ranks started by hand need the same WORLD_SIZE and MASTER_PORT.\n"
             .to_owned()
     }
 }
@@ -91,7 +91,13 @@ impl World {
         });
         engine.set_doorbell(backend.doorbell());
         Ok(Self {
-            communicator: Communicator::new(engine, "world".to_owned(), backend, rank, size),
+            communicator: Communicator::new(
+                engine,
+                "world".to_owned(),
+                backend,
+                rank,
+                (0..size).collect(),
+            ),
         })
     }
 

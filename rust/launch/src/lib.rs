@@ -6,4 +6,4 @@ mod procfs;
 mod run;
 
 pub use identity::{EnvError, Identity, Launcher, identify};
-pub use run::{MAX_RANKS, Placement, Plan, run};
+pub use run::{Placement, Plan, run};

@@ -3,14 +3,15 @@
 use std::ffi::OsString;
 use std::io;
 
-use alcoll_launch::{MAX_RANKS, Plan};
+use alcoll_core::MAX_LOCAL_RANKS;
+use alcoll_launch::Plan;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyDict};
 
 /// Adds the launcher's functions to the extension module.
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    module.add("MAX_LOCAL_RANKS", MAX_RANKS)?;
+    module.add("MAX_LOCAL_RANKS", MAX_LOCAL_RANKS)?;
     module.add_function(wrap_pyfunction!(plan_job, module)?)?;
     module.add_function(wrap_pyfunction!(run_job, module)?)
 }

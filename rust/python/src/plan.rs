@@ -49,7 +49,9 @@ impl Plan {
         let mut structure = String::new();
         let nesting = nesting::walk(value, &mut structure, &mut |leaf| {
             let origin = self.holdings.take(leaf, access, call)?;
-            origins.as_mut().map(|origins| origins.push(origin));
+            if let Some(origins) = &mut origins {
+                origins.push(origin);
+            }
             Ok(())
         })?;
         if !structure.is_empty() {

@@ -55,6 +55,7 @@ impl Group {
         world: Arc<Segment>,
         world_ranks: Vec<usize>,
     ) -> Self {
+        let _ = segment.world_ranks.set(world_ranks.clone());
         let (round, staged, rotation) = Default::default();
         let (size, step, next_probe) = (segment.size(), FIRST_STEP.into(), rank.into());
         Self {
@@ -186,7 +187,7 @@ impl Group {
             if posted == self.size {
                 Some(Ok(()))
             } else {
-                trouble.then(|| Err(self.segment.trouble()))
+                trouble.then(|| Err(self.segment.trouble(self.rank)))
             }
         })
     }

@@ -12,6 +12,7 @@ mod protocol;
 mod reduction;
 mod roster;
 mod segment;
+mod socket;
 mod startup;
 
 use backend::Shm;

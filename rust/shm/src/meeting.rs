@@ -3,22 +3,19 @@
 //! The first to bind an abstract Unix socket makes the segment and passes it to each that
 //! connects; both ends check the other's user id. No file is made, so none can be left behind.
 
-use std::io::{IoSlice, IoSliceMut};
-use std::mem::MaybeUninit;
-use std::os::fd::OwnedFd;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, OnceLock};
 
-use alcoll_core::{Error, ErrorKind, Result, Turn, bail, mix_text, name_ranks, turn};
-use rustix::io::Errno;
-use rustix::net::{
-    self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
-    SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
+use alcoll_core::{
+    Error, ErrorKind, MAX_LOCAL_RANKS, Result, Turn, bail, mix_text, name_ranks, turn,
 };
+use rustix::io::Errno;
+use rustix::net::{self, SocketAddrUnix};
 use rustix::process::geteuid;
 
 use crate::roster::State;
-use crate::segment::{MAX_RANKS, Segment, refused};
+use crate::segment::{Segment, refused};
+use crate::socket::{FLAGS, Socket, is_our_user, receive_file, send_file};
 
 /// Connections that one poll takes, so that a flood of them cannot hold up the deadline.
 const ACCEPTS_PER_POLL: usize = 64;
@@ -34,9 +31,9 @@ pub struct Meeting {
 enum Role {
     Undecided,
     /// Connected, and waiting for the segment.
-    Asking(OwnedFd),
+    Asking(Socket),
     Guest,
-    Host(OwnedFd),
+    Host(Socket),
 }
 
 impl Meeting {
@@ -64,10 +61,10 @@ impl Meeting {
         lost: &(dyn Fn(usize) -> Option<Error> + Sync),
         known_as: impl Fn(usize) -> usize + Sync,
     ) -> Result<Arc<Segment>> {
-        if self.size > MAX_RANKS {
+        if self.size > MAX_LOCAL_RANKS {
             bail!(
                 Value,
-                "one host takes at most {MAX_RANKS} ranks, not {}",
+                "one host takes at most {MAX_LOCAL_RANKS} ranks, not {}",
                 self.size
             );
         }
@@ -101,7 +98,7 @@ impl Meeting {
             *role = self.choose_role()?;
         }
         if let Role::Asking(socket) = role {
-            match receive_file(socket) {
+            match receive_file(&*socket) {
                 Ok(Some(file)) => *role = self.enter(Segment::open(file)?).map(|_| Role::Guest)?,
                 Err(Errno::AGAIN | Errno::INTR) => (),
                 Ok(None) | Err(Errno::CONNRESET) => *role = Role::Undecided,
@@ -133,17 +130,15 @@ impl Meeting {
         }
         let trouble = segment.has_trouble();
         match segment.header().complete.load(SeqCst) {
-            0 if trouble => Err(segment.trouble()),
+            0 if trouble => Err(segment.trouble(self.rank)),
             complete => Ok((complete != 0).then(|| segment.clone())),
         }
     }
 
     fn choose_role(&self) -> Result<Role> {
-        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-        let socket = net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)
-            .map_err(|errno| refused("open a Unix socket", errno))?;
+        let socket = Socket::new().map_err(|errno| refused("open a Unix socket", errno))?;
         match net::bind(&socket, &self.address)
-            .and_then(|()| net::listen(&socket, MAX_RANKS as i32))
+            .and_then(|()| net::listen(&socket, MAX_LOCAL_RANKS as i32))
         {
             Ok(()) => {
                 return self
@@ -187,56 +182,17 @@ impl Meeting {
     }
 }
 
-fn is_our_user(socket: &OwnedFd) -> bool {
-    net::sockopt::socket_peercred(socket).is_ok_and(|peer| peer.uid == geteuid())
-}
-
-fn serve(listener: &OwnedFd, segment: &Segment, turn: &Turn) -> Result<()> {
+fn serve(listener: &Socket, segment: &Segment, turn: &Turn) -> Result<()> {
     for _ in 0..ACCEPTS_PER_POLL {
-        let socket = match net::accept_with(listener, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK)
-        {
-            Ok(socket) => socket,
+        match net::accept_with(listener, FLAGS) {
+            // If sending fails the guest sees the connection close, and asks again.
+            Ok(guest) if is_our_user(&guest) && send_file(&guest, segment.file()).is_ok() => {
+                turn.progress()
+            }
+            Ok(_) => (),
             Err(Errno::AGAIN | Errno::INTR | Errno::CONNABORTED) => break,
             Err(errno) => return Err(refused("accept a rank", errno)),
-        };
-        if is_our_user(&socket) {
-            let files = [segment.file()];
-            let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-            let mut control = SendAncillaryBuffer::new(&mut space);
-            control.push(SendAncillaryMessage::ScmRights(&files));
-            // If this fails the guest sees the connection close, and asks again.
-            if net::sendmsg(
-                &socket,
-                &[IoSlice::new(b".")],
-                &mut control,
-                SendFlags::NOSIGNAL,
-            )
-            .is_ok()
-            {
-                turn.progress();
-            }
         }
     }
     Ok(())
-}
-
-/// `None` if the host hung up first.
-fn receive_file(socket: &OwnedFd) -> Result<Option<OwnedFd>, Errno> {
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-    let mut control = RecvAncillaryBuffer::new(&mut space);
-    let message = net::recvmsg(
-        socket,
-        &mut [IoSliceMut::new(&mut [0])],
-        &mut control,
-        RecvFlags::CMSG_CLOEXEC,
-    )?;
-    let file = control.drain().find_map(|message| match message {
-        RecvAncillaryMessage::ScmRights(mut files) => files.next(),
-        _ => None,
-    });
-    match file {
-        // The kernel drops a descriptor for which this process has no room.
-        None if message.bytes > 0 => Err(Errno::MFILE),
-        file => Ok(file),
-    }
 }

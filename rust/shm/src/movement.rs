@@ -347,7 +347,7 @@ impl Shm {
             // A sender that gives up says so before it lets go of its memory.
             fence(SeqCst);
             if segment.is_out(from) {
-                return Err(segment.trouble());
+                return Err(segment.trouble(self.group.rank));
             } else if !allowed {
                 return Ok(false);
             }

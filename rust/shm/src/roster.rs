@@ -6,7 +6,7 @@
 use std::os::fd::AsRawFd;
 use std::sync::atomic::{AtomicU8, AtomicU32, Ordering::Relaxed, Ordering::SeqCst};
 
-use alcoll_core::{Error, ErrorKind, name_ranks};
+use alcoll_core::{Error, ErrorKind, name_members};
 
 use crate::segment::Segment;
 
@@ -169,7 +169,11 @@ impl Segment {
 
     /// Why a collective cannot go on.
     #[cold]
-    pub fn trouble(&self) -> Error {
+    pub fn trouble(&self, us: usize) -> Error {
+        // A death that nobody here has noticed may be why another rank left.
+        (0..self.size())
+            .filter(|&rank| rank != us)
+            .for_each(|rank| self.probe(rank));
         let all_in = |state| {
             (0..self.size())
                 .filter(|&rank| self.state(rank) == state)
@@ -182,7 +186,7 @@ impl Segment {
                 .iter()
                 .find(|(_, ranks)| !ranks.is_empty())
                 .unwrap_or(&causes[2]);
-            departure(*state, ranks)
+            self.departure(*state, ranks)
         })
     }
 
@@ -195,19 +199,20 @@ impl Segment {
             .failure
             .read()
             .filter(|_| state == State::Failed))
-        .unwrap_or_else(|| departure(state, &[rank]))
+        .unwrap_or_else(|| self.departure(state, &[rank]))
     }
-}
 
-fn departure(state: State, ranks: &[usize]) -> Error {
-    let what = match state {
-        State::Dead => {
-            "died: killed, crashed, or ended without Python's exit handlers. Look at its output, and for the out-of-memory killer in dmesg."
-        }
-        State::Left => {
-            "left: it exited, raised, shut down or closed the communicator. Look at its output; every rank must make every call."
-        }
-        _ => "failed. Look at its output.",
-    };
-    Error::new(ErrorKind::Peer, format!("{} {what}", name_ranks(ranks)))
+    fn departure(&self, state: State, ranks: &[usize]) -> Error {
+        let what = match state {
+            State::Dead => {
+                "died: killed, crashed, or ended without Python's exit handlers. Look at its output, and for the out-of-memory killer in dmesg."
+            }
+            State::Left => {
+                "left: it exited, raised, shut down or closed the communicator. Look at its output; every rank must make every call."
+            }
+            _ => "failed. Look at its output.",
+        };
+        let who = name_members(ranks, self.world_ranks.get().map_or(&[], Vec::as_slice));
+        Error::new(ErrorKind::Peer, format!("{who} {what}"))
+    }
 }

@@ -7,9 +7,10 @@
 use std::cell::UnsafeCell;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::ptr::NonNull;
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 
-use alcoll_core::{Error, ErrorKind, Result, bail, mix_text};
+use alcoll_core::{Error, ErrorKind, MAX_LOCAL_RANKS, Result, bail, mix_text};
 use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
 use rustix::io::Errno;
 use rustix::mm::{self, MapFlags, ProtFlags};
@@ -17,9 +18,6 @@ use rustix::mm::{self, MapFlags, ProtFlags};
 use crate::protocol::bell::Bell;
 use crate::protocol::ring::Cursors;
 use crate::roster::FailureRecord;
-
-/// The most ranks on one host.
-pub const MAX_RANKS: usize = 1024;
 
 /// The size of each of a rank's two staging areas.
 pub const AREA: usize = 1 << 20;
@@ -99,6 +97,8 @@ pub struct Segment {
     file: OwnedFd,
     base: NonNull<u8>,
     layout: Layout,
+    /// For messages: each rank's number in the world, from the end of the meeting.
+    pub world_ranks: OnceLock<Vec<usize>>,
 }
 
 // SAFETY: the mapping is reached through atomics, or raw pointers that the protocols guard.
@@ -167,7 +167,7 @@ impl Segment {
         let size = word(8) as usize;
         let sound = read
             && word(0) == version()
-            && (1..=MAX_RANKS).contains(&size)
+            && (1..=MAX_LOCAL_RANKS).contains(&size)
             && fs::fcntl_get_seals(&file).is_ok_and(|seals| seals.contains(SealFlags::SHRINK))
             && fs::fstat(&file).is_ok_and(|stat| stat.st_size as usize == Layout::new(size).total);
         if !sound {
@@ -198,6 +198,7 @@ impl Segment {
             file,
             base: NonNull::new(base.cast()).expect("mmap gave null"),
             layout,
+            world_ranks: OnceLock::new(),
         })
     }
 
@@ -276,7 +277,7 @@ mod tests {
 
     #[test]
     fn no_rank_count_takes_more_than_4_5_mib_a_rank() {
-        for size in 1..=MAX_RANKS {
+        for size in 1..=MAX_LOCAL_RANKS {
             let layout = Layout::new(size);
             assert!(
                 layout.total <= size * (9 << 19),

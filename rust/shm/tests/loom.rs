@@ -132,10 +132,8 @@ fn a_ring_delivers_in_order_across_the_wrap() {
             sleepers[1].wait_until(|| cursors.content().1 > 0);
             let (at, _) = cursors.content();
             // SAFETY: loom checks that the protocol keeps the writer away.
-            assert_eq!(
-                bytes[at as usize % CAPACITY].with(|cell| unsafe { *cell }),
-                value
-            );
+            let byte = bytes[at as usize % CAPACITY].with(|cell| unsafe { *cell });
+            assert_eq!(byte, value);
             cursors.release(at.wrapping_add(1));
             sleepers[0].wake();
         }

@@ -25,4 +25,4 @@ mod spawn;
 mod verdict;
 
 pub use front::run;
-pub use plan::{MAX_RANKS, Placement, Plan};
+pub use plan::{Placement, Plan};

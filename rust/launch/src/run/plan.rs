@@ -10,8 +10,7 @@ use rustix::thread::{CpuSet, sched_getaffinity};
 
 use crate::identity::{JOB_VARIABLE, alcoll_run_job};
 
-/// The most ranks that `alcoll run` starts on one host.
-pub const MAX_RANKS: usize = 1024;
+use alcoll_core::MAX_LOCAL_RANKS;
 
 /// Where one rank runs.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -41,9 +40,9 @@ impl Plan {
     /// Plans `size` copies of `command` on this host. Bad arguments give `InvalidInput`.
     pub fn local(size: usize, command: &[OsString]) -> io::Result<Self> {
         let invalid = |message: String| io::Error::new(io::ErrorKind::InvalidInput, message);
-        if !(1..=MAX_RANKS).contains(&size) {
+        if !(1..=MAX_LOCAL_RANKS).contains(&size) {
             return Err(invalid(format!(
-                "the number of ranks must be from 1 to {MAX_RANKS}, not {size}"
+                "the number of ranks must be from 1 to {MAX_LOCAL_RANKS}, not {size}"
             )));
         }
         let Some((program, arguments)) = command.split_first() else {

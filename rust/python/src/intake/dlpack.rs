@@ -126,9 +126,9 @@ impl DLTensor {
             }
         };
         let element = self.element()?;
-        // SAFETY: where there are axes, each array has an entry for each.
         let per_axis = |array: *const i64| {
             if self.axes > 0 {
+                // SAFETY: the array has an entry for each axis.
                 unsafe { std::slice::from_raw_parts(array, self.axes as usize) }
             } else {
                 &[]

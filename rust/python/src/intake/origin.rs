@@ -93,15 +93,14 @@ impl Origin {
         shape: &[usize],
     ) -> PyResult<Bound<'py, PyAny>> {
         let must_copy = matches!(self, Self::NumPy(dtype) if numpy::is_swapped(dtype.bind(py)));
-        if block.size() <= COPIED || must_copy {
-            if let Some((object, tensor)) =
+        if (block.size() <= COPIED || must_copy)
+            && let Some((object, tensor)) =
                 self.empty(py, shape, false, &mut Holdings::default())?
-            {
-                assert!(tensor.bytes() == block.size());
-                // SAFETY: the block holds the tensor's bytes, and is dropped next.
-                unsafe { tensor.fill_from(block.data()) };
-                return Ok(object);
-            }
+        {
+            assert!(tensor.bytes() == block.size());
+            // SAFETY: the block holds the tensor's bytes, and is dropped next.
+            unsafe { tensor.fill_from(block.data()) };
+            return Ok(object);
         }
         if let Self::Number(dtype) = self {
             return number::read(py, *dtype, &block, shape);
