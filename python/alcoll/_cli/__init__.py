@@ -1,14 +1,15 @@
 """The `alcoll` command."""
 
 import argparse
+import sys
 from collections.abc import Sequence
 
 from alcoll import _native
-from alcoll._cli import run
+from alcoll._cli import bench, check, run
 
 # Each has `add_parser(subparsers)`, which sets a `handler` that returns the exit status. All are
 # imported before every job starts, so they leave costly imports to their handlers.
-_COMMANDS = (run,)
+_COMMANDS = (run, check, bench)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -23,6 +24,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     for command in _COMMANDS:
         command.add_parser(subparsers)
     args = parser.parse_args(argv)
+    args.argv = sys.argv[1:] if argv is None else list(argv)
     try:
         status: int = args.handler(args)
     except KeyboardInterrupt:

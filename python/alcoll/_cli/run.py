@@ -11,6 +11,7 @@ import sys
 from typing import Any
 
 from alcoll import _native
+from alcoll._cli.options import rank_count
 
 
 def add_parser(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
@@ -28,7 +29,7 @@ def add_parser(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) 
         "-np",
         dest="size",
         metavar="N",
-        type=_rank_count,
+        type=rank_count,
         required=True,
         help=f"the number of ranks, from 1 to {_native.MAX_LOCAL_RANKS}",
     )
@@ -41,14 +42,6 @@ def add_parser(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) 
         help="the program and its arguments, which are passed on unchanged",
     )
     parser.set_defaults(handler=functools.partial(_handle, parser))
-
-
-def _rank_count(text: str) -> int:
-    if not text.isdecimal() or not 1 <= int(text) <= _native.MAX_LOCAL_RANKS:
-        raise argparse.ArgumentTypeError(
-            f"expected a whole number from 1 to {_native.MAX_LOCAL_RANKS}, not {text!r}"
-        )
-    return int(text)
 
 
 def _handle(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:

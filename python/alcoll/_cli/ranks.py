@@ -1,0 +1,53 @@
+"""What `check` and `bench` share: they run as the ranks of a job, and can start those ranks."""
+
+import argparse
+import signal
+import sys
+from collections.abc import Callable
+
+import alcoll
+from alcoll import _native
+from alcoll._cli.options import rank_count
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "-n",
+        "-np",
+        dest="size",
+        metavar="N",
+        type=rank_count,
+        help="start N ranks on this host; without it, be a rank of the launcher's job",
+    )
+    parser.add_argument("--backend", metavar="NAME", help="default: ALCOLL_BACKEND, else shm")
+    parser.add_argument("--as-rank", action="store_true", help=argparse.SUPPRESS)
+
+
+def run(prog: str, args: argparse.Namespace, work: Callable[[], bool]) -> int:
+    """Do `work` on every rank. It says whether all went well, and the exit status follows it."""
+    try:
+        if args.size and not args.as_rank:
+            command, *options = args.argv
+            rank = [sys.executable, "-P", "-m", "alcoll", command, "--as-rank", *options]
+            return _native.run_job(args.size, rank)
+        # End quietly under `| head`.
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+        alcoll.init(backend=args.backend)
+        passed = work()
+        # Launchers end a job at its first failure, which must not cut rank 0's report short.
+        alcoll.barrier()
+    except (alcoll.Error, ImportError, MemoryError, OSError, TypeError, ValueError) as error:
+        sys.stderr.write(f"{prog}: {type(error).__name__}: {str(error) or 'no details'}\n")
+        return 1
+    return 0 if passed else 1
+
+
+def say(text: str = "", end: str = "\n") -> None:
+    """Print on rank 0, at once."""
+    if alcoll.rank() == 0:
+        print(text, end=end, flush=True)
+
+
+def heading() -> str:
+    size = alcoll.size()
+    return f"alcoll {alcoll.__version__}, {size} rank{'s' * (size > 1)}"
