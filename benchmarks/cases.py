@@ -1,0 +1,95 @@
+"""What is compared with what, and the target of each comparison."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import resnet
+from launchers import MPIS, Team
+
+from alcoll._cli.options import ALGORITHMS, COLLECTIVES
+
+SIZES = "8,1Ki,16Ki,256Ki,4Mi,64Mi"
+NAMES = (*COLLECTIVES, "torch", "crowded", "algorithms", "fused", "overlap", "trace")
+
+# Ranks for each core in the crowded cases.
+_CROWDING = 4
+
+# The least speed-up over the fastest peer: as a geometric mean, and at every size.
+_TARGETS = {
+    "allreduce": (2.0, 1.0),
+    "broadcast": (1.2, 0.9),
+    "allgather": (1.3, None),
+    "reduce_scatter": (1.3, None),
+}
+
+
+@dataclass(frozen=True)
+class Contender:
+    label: str
+    team: Team
+    # An algorithm or "fused" for alcoll; a suffix of the tensors' names for mpi4py.
+    variant: str = ""
+
+
+@dataclass(frozen=True)
+class Case:
+    """One table. Its ratios are the fastest rival's time over the subject's."""
+
+    title: str
+    collective: str
+    tensors: str
+    sizes: Sequence[int]
+    subject: Contender
+    rivals: Sequence[Contender]
+    mean_target: float | None = None
+    floor_target: float | None = None
+
+    @property
+    def contenders(self) -> list[Contender]:
+        return [self.subject, *self.rivals]
+
+
+def build(name: str, peers: Sequence[str], ranks: int, sizes: list[int], cores: int) -> list[Case]:
+    """The cases that `name` stands for. "overlap" is no comparison, and has none."""
+    ours = Team("alcoll", ranks)
+
+    def versus_peers(
+        collective: str, tensors: str, ranks: int, mean: float, floor: float | None
+    ) -> Case:
+        rivals = [Contender(peer, Team(peer, ranks)) for peer in peers]
+        if tensors == "torch":
+            mpis = [peer for peer in peers if peer in MPIS]
+            rivals += [Contender(f"{mpi} .numpy()", Team(mpi, ranks), ".numpy()") for mpi in mpis]
+        title = f"{collective}, {tensors}, {ranks} ranks"
+        subject = Contender("alcoll", Team("alcoll", ranks))
+        swept = [0] if collective == "barrier" else sizes
+        return Case(title, collective, tensors, swept, subject, rivals, mean, floor)
+
+    def versus_portable(collective: str) -> Case:
+        rivals = [Contender(algorithm, ours, algorithm) for algorithm in ALGORITHMS[collective]]
+        title = f"{collective}, auto against the portable algorithms, {ranks} ranks"
+        return Case(title, collective, "numpy", sizes, Contender("auto", ours), rivals, None, 1.0)
+
+    def versus_flat(tensors: str) -> Case:
+        title = f"ResNet-50's {len(resnet.shapes())} gradients, {tensors}, {ranks} ranks"
+        fused, flat = Contender("fused", ours, "fused"), Contender("flat", ours)
+        return Case(title, "allreduce", tensors, [resnet.NBYTES], fused, [flat], 1 / 1.2)
+
+    match name:
+        case "torch":
+            return [versus_peers("allreduce", "torch", ranks, 3.0, 1.0)]
+        case "crowded":
+            crowd = _CROWDING * cores
+            return [versus_peers(call, "numpy", crowd, 1.0, None) for call in ALGORITHMS]
+        case "algorithms":
+            return [versus_portable(collective) for collective in ALGORITHMS]
+        case "fused":
+            return [versus_flat("numpy"), versus_flat("torch")]
+        case "trace":
+            on, off = Contender("on", Team("alcoll", ranks, traced=True)), Contender("off", ours)
+            title = f"allreduce with ALCOLL_TRACE, {ranks} ranks"
+            return [Case(title, "allreduce", "numpy", sizes, on, [off])]
+        case "overlap":
+            return []
+        case _:
+            return [versus_peers(name, "numpy", ranks, *_TARGETS.get(name, (1.0, None)))]
