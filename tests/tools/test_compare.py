@@ -1,0 +1,89 @@
+"""Smoke runs of benchmarks/compare.py. Nothing here depends on how fast anything is."""
+
+import json
+import math
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+
+BENCHMARKS = Path(__file__).resolve().parents[2] / "benchmarks"
+COMPARE = (sys.executable, BENCHMARKS / "compare.py")
+
+
+def compare(shell, *arguments):
+    result = shell.run(*COMPARE, "--rounds=1", "--sizes=1K", "--json=out.json", *arguments)
+    assert result.returncode == 0, result.stderr
+    return result.stdout, json.loads((shell.folder / "out.json").read_text())
+
+
+def test_alcoll_against_itself(shell):
+    output, report = compare(shell, "algorithms", "trace", "overlap", "--peers=none")
+    assert [list(case["rows"][0]["median_us"]) for case in report["cases"]] == [
+        ["auto", "recursive_doubling", "ring", "bidirectional_ring", "rabenseifner"],
+        ["auto", "binomial_tree", "scatter_allgather"],
+        ["on", "off"],
+    ]
+    assert report["overlap"]["trials"] == 1
+    assert "### Targets" in output
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("peer", ["openmpi", "mpich", "impi", "gloo"])
+def test_every_collective_against_a_peer(shell, peer):
+    if peer != "gloo":
+        shell.mpiexec(peer)
+    names = "allreduce,broadcast,reduce,allgather,gather,scatter,reduce_scatter,alltoall"
+    _, report = compare(shell, names, "sendrecv", "barrier", "--peers", peer)
+    assert [case["rows"][0]["fastest_rival"] for case in report["cases"]] == [peer] * 10
+
+
+@pytest.mark.slow
+def test_torch_tensors_and_crowded_cores(shell):
+    shell.mpiexec("openmpi")
+    _, report = compare(shell, "torch", "fused", "crowded", "--peers=openmpi", "--cores=1")
+    assert [list(case["rows"][0]["median_us"]) for case in report["cases"]] == [
+        ["alcoll", "openmpi", "openmpi .numpy()"],
+        *[["fused", "flat"]] * 2,
+        *[["alcoll", "openmpi"]] * 2,
+    ]
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=lambda number: number.name)
+def test_an_interrupted_run_leaves_no_process(shell, number):
+    shell.mpiexec("mpich")
+    options = ["barrier", "allreduce", "--peers=mpich", "--rounds=3"]
+    driver = shell.start(*COMPARE, *options, TMPDIR=str(shell.folder))
+    assert any(line.startswith("### barrier") for line in driver.stdout)
+    assert len(shell.alive()) > 4
+    driver.send_signal(number)
+    assert shell.finish(driver).returncode == (130 if number == signal.SIGINT else -number)
+    # The fixture looks for survivors.
+
+
+def test_ratios_pair_the_turns_of_a_round(monkeypatch):
+    monkeypatch.syspath_prepend(BENCHMARKS)
+    import cases
+    import report
+
+    (case,) = cases.build("allreduce", ["mpich", "impi", "gloo"], 2, [8, 16], 2)
+    times = {
+        8: {"alcoll": [1, 10, 10], "mpich": [9, 90, 1], "impi": [10, 100, 100], "gloo": []},
+        16: {"alcoll": [2, 2, 2], "mpich": [4, 4, 4], "impi": [1], "gloo": [9]},
+    }
+    summary = report.summarise(case, times)
+    assert [(row["fastest_rival"], row["ratio"]) for row in summary["rows"]] == [
+        ("mpich", 9),
+        ("impi", 0.5),
+    ]
+    assert summary["geometric_mean"] == pytest.approx(math.sqrt(4.5))
+    assert [target["met"] for target in summary["targets"]] == [True, False]
+    assert "timed out" in report.case_table(summary)
+
+
+def test_resnet_50_has_its_published_size(monkeypatch):
+    monkeypatch.syspath_prepend(BENCHMARKS)
+    import resnet
+
+    assert (len(resnet.shapes()), resnet.NBYTES) == (161, 4 * 25_557_032)
