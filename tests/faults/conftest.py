@@ -1,0 +1,10 @@
+import pytest
+from faults.job import Starter
+from launch.processes import jobs  # noqa: F401
+
+
+@pytest.fixture
+def ranks(jobs, monkeypatch):  # noqa: F811
+    # Tests use the same files as their ranks to keep in step.
+    monkeypatch.chdir(jobs.folder)
+    return Starter(jobs)
