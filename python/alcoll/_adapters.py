@@ -228,18 +228,21 @@ def _dlpack(x: Any, writes: bool) -> Adapted | None:
         capsule = x.__dlpack__(max_version=(1, 0))
     except TypeError:
         capsule = x.__dlpack__()
-    namespace = x.__array_namespace__().__name__ if hasattr(x, "__array_namespace__") else None
-    return Adapted(capsule, capsule, functools.partial(_make_dlpack, namespace))
+    namespace = x.__array_namespace__() if hasattr(x, "__array_namespace__") else None
+    convert = getattr(namespace, "from_dlpack", None)
+    return Adapted(capsule, capsule, functools.partial(_make_dlpack, convert))
 
 
-def _make_dlpack(namespace: str | None, memory: Any, shape: Shape, *, dtype: str) -> Any:
+def _make_dlpack(
+    convert: Callable[[Any], Any] | None, memory: Any, shape: Shape, *, dtype: str
+) -> Any:
     try:
         if dtype.startswith(("bfloat", "float8")):
             importlib.import_module("ml_dtypes")
         values = numpy_over(numpy_dtype(dtype), memory, shape)
     except (ImportError, TypeError):
         return _make_buffer(None, "", memory, shape, dtype=dtype)
-    return importlib.import_module(namespace).from_dlpack(values) if namespace else values
+    return convert(values) if convert else values
 
 
 def _buffer(x: Any, writes: bool) -> Adapted | None:

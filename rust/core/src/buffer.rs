@@ -39,6 +39,26 @@ pub struct Buffer {
 }
 
 impl Buffer {
+    /// `len` bytes at `data`.
+    ///
+    /// # Safety
+    /// As for [`push`](Self::push).
+    #[inline(always)]
+    pub unsafe fn single(data: *mut u8, len: usize, dtype: DType) -> Self {
+        Self {
+            pieces: SmallVec::from_buf_and_len(
+                [Piece {
+                    data,
+                    offset: 0,
+                    len,
+                    dtype,
+                }],
+                (len > 0).into(),
+            ),
+            len,
+        }
+    }
+
     /// Appends `len` bytes at `data`.
     ///
     /// # Safety
@@ -62,10 +82,8 @@ impl Buffer {
     /// The block must outlive the buffer's use.
     pub unsafe fn of_block(block: &Block, range: Range<usize>) -> Self {
         assert!(range.end <= block.size());
-        let mut buffer = Self::default();
         // SAFETY: the range lies in the block, which the caller keeps alive.
-        unsafe { buffer.push(block.data().add(range.start), range.len(), DType::UInt8) };
-        buffer
+        unsafe { Self::single(block.data().add(range.start), range.len(), DType::UInt8) }
     }
 
     /// The total size in bytes.

@@ -157,8 +157,9 @@ impl Kind {
     }
 
     /// The shape of the result for `input`, in a call that is no exchange.
+    #[inline]
     pub fn result_shape(self, input: &Tensor, rank: usize, size: usize) -> Shape {
-        let mut shape = Shape::from_slice(input.shape());
+        let mut shape = crate::tensor::shape_of(input.shape());
         if let (Self::ReduceScatter { .. }, Some(rows)) = (self, shape.first_mut()) {
             *rows = share(*rows, size, rank).len();
         }
@@ -230,16 +231,20 @@ pub struct Received {
 }
 
 impl Call {
-    /// A call with no tensors yet.
-    #[inline]
-    pub fn new(kind: Kind) -> Self {
-        Self {
-            kind,
-            algorithm: None,
-            inputs: Tensors::new(),
-            outputs: Tensors::new(),
-            extras: None,
-        }
+    /// A call with no tensors yet. It is boxed from the start: moving it from frame to frame would
+    /// cost more than the allocation.
+    #[inline(always)]
+    pub fn new(kind: Kind) -> Box<Self> {
+        Box::write(
+            Box::new_uninit(),
+            Self {
+                kind,
+                algorithm: None,
+                inputs: Tensors::new(),
+                outputs: Tensors::new(),
+                extras: None,
+            },
+        )
     }
 
     /// The tensors that say what the call is about.
@@ -429,7 +434,7 @@ impl Call {
                 );
             }
             if self.kind.is_exchange() {
-                if output.shape.is_empty() || output.row_shape() != model.row_shape() {
+                if output.shape.is_empty() || !output.row_shape().iter().eq(model.row_shape()) {
                     bail!(
                         Value,
                         "out has shape {:?}, but the result is rows of shape {:?} along axis 0",
@@ -437,7 +442,9 @@ impl Call {
                         model.row_shape()
                     );
                 }
-            } else {
+            } else if matches!(self.kind, Kind::ReduceScatter { .. })
+                || !output.shape().iter().eq(model.shape())
+            {
                 let shape = self.kind.result_shape(model, rank, size);
                 if output.shape != shape {
                     bail!(

@@ -34,7 +34,7 @@ pub struct Communicator {
 
 /// A call that has passed this rank's checks, and has yet to take its turn.
 pub struct Prepared {
-    call: Call,
+    call: Box<Call>,
     staging: Option<Box<Staging>>,
     rejection: Option<Box<str>>,
 }
@@ -110,7 +110,7 @@ impl Communicator {
     /// Checks a call, and allocates what it needs. With `snapshot` the inputs are copied now.
     /// If this fails, [`reject`](Self::reject) the call.
     #[inline]
-    pub fn prepare(&self, mut call: Call, snapshot: bool) -> Result<Prepared> {
+    pub fn prepare(&self, mut call: Box<Call>, snapshot: bool) -> Result<Prepared> {
         call.check(self.rank, self.size(), &*self.backend)?;
         let mut staging = Staging::plan(&mut call, self.rank, snapshot)?;
         if let Some(staging) = staging.as_mut().filter(|_| snapshot) {

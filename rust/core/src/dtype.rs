@@ -3,6 +3,8 @@
 /// An element type that can be reduced.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(missing_docs)]
+// A whole word, so that structs which hold one are copied in aligned words.
+#[repr(usize)]
 pub enum DType {
     Bool,
     Int8,

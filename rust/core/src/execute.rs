@@ -3,6 +3,8 @@
 use std::cmp::Reverse;
 use std::ops::Range;
 
+use smallvec::SmallVec;
+
 use crate::call::share;
 use crate::stamp::Summary;
 use crate::{
@@ -22,7 +24,7 @@ pub(crate) struct Endpoint<'a> {
 ///
 /// Tensors to reduce go widest element first: that keeps each aligned to its element size within
 /// the stream, without padding, and brings equal dtypes together.
-#[inline]
+#[inline(always)]
 pub(crate) fn stream(
     tensors: &[Tensor],
     reduced: bool,
@@ -35,31 +37,31 @@ pub(crate) fn stream(
             .filter(|_| reduced)
             .unwrap_or(DType::UInt8)
     };
-    let mut buffer = Buffer::default();
-    let mut push = |tensor: &Tensor| {
+    let piece = |tensor: &Tensor| {
         let part = part(tensor);
         assert!(tensor.is_dense() && part.end <= tensor.bytes);
-        // SAFETY: the part lies in the tensor, which is valid until the call ends.
-        unsafe {
-            buffer.push(
-                tensor.data.wrapping_add(part.start),
-                part.len(),
-                dtype(tensor),
-            )
-        };
+        (
+            tensor.data.wrapping_add(part.start),
+            part.len(),
+            dtype(tensor),
+        )
     };
-    let key = |tensor: &Tensor| (Reverse(dtype(tensor).size()), dtype(tensor) as u8);
-    if tensors.is_sorted_by_key(key) {
-        tensors.iter().for_each(push);
-    } else {
-        let mut sorted: Vec<_> = tensors.iter().collect();
-        sorted.sort_by_key(|tensor| key(tensor));
-        sorted.into_iter().for_each(&mut push);
+    if let [tensor] = tensors {
+        let (data, len, dtype) = piece(tensor);
+        // SAFETY: the piece lies in the tensor, which is valid until the call ends.
+        return unsafe { Buffer::single(data, len, dtype) };
     }
+    let mut pieces: SmallVec<[_; 16]> = tensors.iter().map(piece).collect();
+    pieces.sort_by_key(|&(_, _, dtype)| (Reverse(dtype.size()), dtype as usize));
+    let mut buffer = Buffer::default();
+    // SAFETY: as above.
+    pieces
+        .into_iter()
+        .for_each(|(data, len, dtype)| unsafe { buffer.push(data, len, dtype) });
     buffer
 }
 
-#[inline]
+#[inline(always)]
 pub(crate) fn whole(tensors: &[Tensor], reduced: bool) -> Buffer {
     stream(tensors, reduced, |tensor| 0..tensor.bytes)
 }

@@ -299,12 +299,12 @@ mod tests {
         ) {
             let axes: Vec<_> = axes.iter().map(|&(len, step)| (len, step * size as isize)).collect();
             let strides: Vec<_> = axes.iter().map(|axis| axis.1).collect();
-            let shape = axes.iter().map(|axis| axis.0).collect();
+            let shape: Vec<_> = axes.iter().map(|axis| axis.0).collect();
             let original: Vec<u8> = (0..2 * MIDDLE).map(|at| (at % 251) as u8).collect();
             let mut memory = original.clone();
             let data = memory.as_mut_ptr().wrapping_add(MIDDLE);
             // SAFETY: no view reaches further than 4 * 3 * 12 * 8 bytes from the middle.
-            let tensor = unsafe { Tensor::new(data, Element::named("raw", size), shape, Some(&strides), Device::Host) };
+            let tensor = unsafe { Tensor::new(data, Element::named("raw", size), &shape, Some(&strides), Device::Host) };
             let places: Vec<usize> = (offsets(&axes).iter())
                 .flat_map(|offset| (0..size).map(move |byte| MIDDLE.wrapping_add_signed(*offset) + byte))
                 .collect();

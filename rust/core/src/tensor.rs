@@ -12,6 +12,18 @@ use crate::strided::{Encoding, Layout};
 /// The lengths of a tensor's axes.
 pub type Shape = SmallVec<[usize; 4]>;
 
+/// Copies lengths word by word. A call to `memcpy` would stall the loads that follow.
+#[inline(always)]
+pub(crate) fn shape_of(lengths: &[usize]) -> Shape {
+    if lengths.len() > 4 {
+        return Shape::from_slice(lengths);
+    }
+    Shape::from_buf_and_len(
+        std::array::from_fn(|axis| lengths.get(axis).copied().unwrap_or(0)),
+        lengths.len(),
+    )
+}
+
 /// What a tensor holds.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Element {
@@ -79,7 +91,7 @@ impl fmt::Display for Device {
 }
 
 /// Borrowed memory with an element type and a shape.
-#[derive(Clone, Debug)]
+#[derive(Debug)]
 pub struct Tensor {
     pub(crate) data: *mut u8,
     pub(crate) element: Element,
@@ -101,11 +113,11 @@ impl Tensor {
     /// # Safety
     /// Every element must stay valid, and writable if the tensor is a call's output, until the
     /// call that takes the tensor has ended.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn new(
         data: *mut u8,
         element: Element,
-        shape: Shape,
+        shape: &[usize],
         strides: Option<&[isize]>,
         device: Device,
     ) -> Self {
@@ -114,11 +126,11 @@ impl Tensor {
             .iter()
             .fold(size, |bytes, &len| bytes.saturating_mul(len));
         let layout = (strides.filter(|_| bytes > 0))
-            .and_then(|strides| Layout::unless_row_major(&shape, strides, size));
+            .and_then(|strides| Layout::unless_row_major(shape, strides, size));
         Self {
             data,
             element,
-            shape,
+            shape: shape_of(shape),
             bytes,
             device,
             layout,
@@ -191,6 +203,18 @@ impl Tensor {
     pub fn overlaps(&self, other: &Self) -> bool {
         let (ours, theirs) = (self.span(), other.span());
         ours.start.max(theirs.start) < ours.end.min(theirs.end)
+    }
+}
+
+impl Clone for Tensor {
+    #[inline(always)]
+    fn clone(&self) -> Self {
+        Self {
+            element: self.element.clone(),
+            shape: shape_of(&self.shape),
+            layout: self.layout.clone(),
+            ..*self
+        }
     }
 }
 

@@ -138,12 +138,11 @@ unsafe fn enter(
     keywords: *mut ffi::PyObject,
 ) -> *mut ffi::PyObject {
     let call = |py: Python<'_>| {
+        let mut arguments = Arguments::new(py, &entry.signature);
         // SAFETY: CPython lends the receiver and the arguments for the length of the call.
-        let (receiver, arguments) = unsafe {
-            (
-                Borrowed::from_ptr(py, receiver),
-                Arguments::parse(py, &entry.signature, values, positional, keywords),
-            )
+        let receiver = unsafe {
+            arguments.parse(values, positional, keywords);
+            Borrowed::from_ptr(py, receiver)
         };
         let communicator = match receiver.cast_exact::<PyCommunicator>() {
             Ok(object) => object.get().inner()?,

@@ -83,29 +83,33 @@ pub struct Arguments<'a, 'py> {
 }
 
 impl<'a, 'py> Arguments<'a, 'py> {
-    /// # Safety
-    /// The last three arguments must be those of a vectorcall that lasts for `'a`.
     #[inline]
-    pub unsafe fn parse(
-        py: Python<'py>,
-        signature: &'a Signature,
-        values: *const *mut ffi::PyObject,
-        positional: usize,
-        keywords: *mut ffi::PyObject,
-    ) -> Self {
-        let mut this = Self {
+    pub fn new(py: Python<'py>, signature: &'a Signature) -> Self {
+        Self {
             py,
             signature,
             values: [None; _],
             problem: None,
-        };
+        }
+    }
+
+    /// # Safety
+    /// The last three arguments must be those of a vectorcall that lasts for `'a`.
+    #[inline]
+    pub unsafe fn parse(
+        &mut self,
+        values: *const *mut ffi::PyObject,
+        positional: usize,
+        keywords: *mut ffi::PyObject,
+    ) {
+        let Self { py, signature, .. } = *self;
         // SAFETY: the protocol has a value for each position and then for each keyword.
         let value = |index: usize| unsafe { Borrowed::from_ptr(py, *values.add(index)) };
         let mut params = signature.required.iter().chain(signature.optional);
         for index in 0..positional {
             match params.next() {
-                Some(&param) => this.values[param as usize] = Some(value(index)),
-                None => this.problem = Some("got too many positional arguments".into()),
+                Some(&param) => self.values[param as usize] = Some(value(index)),
+                None => self.problem = Some("got too many positional arguments".into()),
             }
         }
         // SAFETY: if there are keywords, they are a tuple of strings.
@@ -119,16 +123,15 @@ impl<'a, 'py> Arguments<'a, 'py> {
                     .chain(signature.keyword)
                     .find(|param| param.name() == keyword)
                 {
-                    Some(&param) => this.values[param as usize] = Some(value(positional + index)),
+                    Some(&param) => self.values[param as usize] = Some(value(positional + index)),
                     None => {
-                        this.problem = Some(
+                        self.problem = Some(
                             format!("got an unexpected or repeated argument '{keyword}'").into(),
                         )
                     }
                 }
             }
         }
-        this
     }
 
     pub fn name(&self) -> &'static str {

@@ -61,7 +61,7 @@ pub fn call<'py>(
     plan.finish(py, outcome.map_err(|error| raise_after_wait(py, error))?)
 }
 
-#[inline]
+#[inline(always)]
 fn kind_of(function: Function, arguments: &Arguments<'_, '_>, size: usize) -> PyResult<Kind> {
     let root = || arguments.rank(Param::Root, size);
     let number = |param| arguments.integer(param, i64::MIN, i64::MAX);

@@ -54,7 +54,7 @@ impl Pending {
     /// The result of a call that is done.
     fn settle(&self, py: Python<'_>) -> &Result<Py<PyAny>, Failure> {
         self.result.get_or_init_py_attached(py, || {
-            let plan = lock(&self.plan).take().expect("a call is settled once");
+            let mut plan = lock(&self.plan).take().expect("a call is settled once");
             let outcome = self.outcome().map_err(Failure::Call)?;
             plan.finish(py, outcome)
                 .map(Bound::unbind)

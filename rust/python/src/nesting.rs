@@ -31,7 +31,7 @@ fn is_container(value: &Bound<'_, PyAny>) -> bool {
 }
 
 /// Visits the tensors of `value`, and writes its [`Extras::structure`].
-#[inline]
+#[inline(always)]
 pub fn walk(
     value: &Bound<'_, PyAny>,
     structure: &mut String,

@@ -38,7 +38,7 @@ enum Answer {
 
 impl Plan {
     /// Takes in every tensor of `value`, and records its nesting in the call.
-    #[inline]
+    #[inline(always)]
     fn take(
         &mut self,
         call: &mut Call,
@@ -179,10 +179,16 @@ impl Plan {
 
     /// The result of a call that ended well.
     #[inline]
-    pub fn finish(self, py: Python<'_>, outcome: Outcome) -> PyResult<Bound<'_, PyAny>> {
+    pub fn finish<'py>(
+        &mut self,
+        py: Python<'py>,
+        outcome: Outcome,
+    ) -> PyResult<Bound<'py, PyAny>> {
         self.holdings.commit(py)?;
-        match (self.answer, outcome) {
-            (Answer::Given(object), _) => Ok(object.into_bound(py)),
+        if let Answer::Given(object) = &self.answer {
+            return Ok(object.bind(py).clone());
+        }
+        match (std::mem::take(&mut self.answer), outcome) {
             (Answer::Fresh(nesting, results), _) => {
                 nesting.build(py, results.into_iter().map(|fresh| fresh.finish(py)))
             }

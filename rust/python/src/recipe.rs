@@ -77,7 +77,7 @@ pub fn read(py: Python<'_>, recipe: &[u8]) -> PyResult<(Nesting, SmallVec<[Origi
     };
     match *recipe {
         [] => Err(PyTypeError::new_err(
-            "the root's x has containers that cannot be pickled. Pass scatter an x of the same nesting on every rank.",
+            "the types in the root's x cannot be pickled. Pass scatter an x of the same nesting on every rank.",
         )),
         [kind, dtype] => {
             let name = DType::ALL[usize::from(dtype)].name();

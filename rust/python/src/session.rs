@@ -160,20 +160,24 @@ fn start(py: Python<'_>, backend: Option<&str>, timeout: Option<Duration>) -> Py
         )));
     }
     HAS_TRIED.store(true, Relaxed);
-    let watched = identity.clone();
-    let startup = Arc::new(LocalStartup::new(&identity.job, rank, size, move |rank| {
-        watched.has_exited(rank)
-    }));
-    let world = interruptibly(py, |interrupt| {
-        World::start(&settings, rank, size, startup.clone(), interrupt)
-    })?;
-    let world = world.map_err(|error| raise_after_wait(py, error))?;
+    // Before the wait, during which another thread may start a worker.
     if size > 1 {
         environ(py)?.set_item(
             JOINED,
             format!("{}:{}", std::process::id(), place(&identity)),
         )?;
     }
+    let watched = identity.clone();
+    let startup = Arc::new(LocalStartup::new(&identity.job, rank, size, move |rank| {
+        watched.has_exited(rank)
+    }));
+    let world = interruptibly(py, |interrupt| {
+        World::start(&settings, rank, size, startup.clone(), interrupt)
+    });
+    let world = world
+        .and_then(|world| world.map_err(|error| raise_after_wait(py, error)))
+        .inspect_err(|_| unmark(py))?;
+
     let object = Py::new(py, PyCommunicator::new(world.communicator().clone()))?;
     Ok(Session {
         world,
@@ -186,6 +190,10 @@ fn start(py: Python<'_>, backend: Option<&str>, timeout: Option<Duration>) -> Py
 
 fn environ(py: Python<'_>) -> PyResult<Bound<'_, PyAny>> {
     py.import("os")?.getattr("environ")
+}
+
+fn unmark(py: Python<'_>) {
+    let _ = environ(py).and_then(|environ| environ.call_method1("pop", (JOINED, py.None())));
 }
 
 fn check_backend(name: Option<&str>) -> PyResult<()> {
@@ -230,7 +238,7 @@ pub fn shutdown(py: Python<'_>) -> PyResult<()> {
     let left = interruptibly(py, |interrupt| session.world.shutdown(interrupt));
     session.object.get().release();
     handle::reap(py);
-    environ(py)?.call_method1("pop", (JOINED, py.None()))?;
+    unmark(py);
     left
 }
 

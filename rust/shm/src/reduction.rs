@@ -39,6 +39,7 @@ impl Shm {
         mirror: *mut u8,
     ) {
         let start = range.start;
+        let mut sources = SmallVec::<[_; 16]>::new();
         for (index, piece) in input.within(range) {
             let skip = piece.offset - start;
             let source = |rank| {
@@ -48,7 +49,8 @@ impl Shm {
                     operand(rank).wrapping_add(skip)
                 }
             };
-            let sources: SmallVec<[_; 8]> = (0..self.group.size).map(source).collect();
+            sources.clear();
+            (0..self.group.size).for_each(|rank| sources.push(source(rank)));
             let mirror = if mirror.is_null() {
                 mirror
             } else {

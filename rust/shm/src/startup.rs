@@ -55,7 +55,7 @@ impl LocalStartup {
         let lost = |rank| {
             let text = || {
                 format!(
-                    "rank {rank} exited before its first call of alcoll. Look at its output; every rank must join."
+                    "rank {rank} exited without joining the job. Look at its output; every rank must join."
                 )
             };
             (self.has_exited)(rank).then(|| Error::new(ErrorKind::Peer, text()))

@@ -59,7 +59,8 @@ struct Keeper<'a> {
     interrupted: Option<Signal>,
     front_died: bool,
     verdict: Option<Verdict>,
-    exit_marks: Vec<UnixDatagram>,
+    /// For the rank that ended first; those that follow may only be its victims.
+    exit_mark: Option<UnixDatagram>,
 }
 
 /// Runs the job and returns its status. `front` brings signals, one a byte.
@@ -76,7 +77,7 @@ pub(super) fn keep(plan: &Plan, front: &UnixStream) -> io::Result<u8> {
         interrupted: None,
         front_died: false,
         verdict: None,
-        exit_marks: Vec::new(),
+        exit_mark: None,
     };
     keeper.start()?;
     keeper.supervise()?;
@@ -226,8 +227,9 @@ impl Keeper<'_> {
                 continue;
             };
             // Without the mark, peers that wait for this rank at start-up only learn of it later.
-            self.exit_marks
-                .extend(exit_mark::set(&self.plan.job, rank).ok());
+            if self.exit_mark.is_none() {
+                self.exit_mark = exit_mark::set(&self.plan.job, rank).ok();
+            }
             if let Some(verdict) = Verdict::of_rank(rank, status) {
                 self.verdict.get_or_insert(verdict);
                 if self.phase == Phase::Running {

@@ -40,7 +40,7 @@ pub fn take(memoryview: &Bound<'_, PyAny>) -> PyResult<(Tensor, bool)> {
             let mut tensor = Tensor::new(
                 view.buf.cast(),
                 element,
-                shape,
+                &shape,
                 Some(per_axis(view.strides)),
                 Device::Host,
             );

@@ -2,7 +2,7 @@
 
 use std::ffi::{c_int, c_void};
 
-use alcoll_core::{DType, Device, Element, Shape, Tensor};
+use alcoll_core::{DType, Device, Element, Tensor};
 use pyo3::exceptions::PyTypeError;
 use pyo3::ffi::PyObject;
 use pyo3::prelude::*;
@@ -112,7 +112,7 @@ pub fn take_capsule(capsule: &Bound<'_, PyCapsule>) -> PyResult<(Tensor, bool)> 
 impl DLTensor {
     /// # Safety
     /// A producer must have filled this in, and its memory must outlast the call that takes it.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn describe(&self) -> PyResult<Tensor> {
         let device = match self.device_type {
             // The CPU, and memory pinned for CUDA or ROCm.
@@ -134,10 +134,8 @@ impl DLTensor {
                 &[]
             }
         };
-        let shape: Shape = per_axis(self.shape)
-            .iter()
-            .map(|&len| len as usize)
-            .collect();
+        // SAFETY: lengths are not negative, and both types have 64 bits.
+        let shape = unsafe { &*(std::ptr::from_ref(per_axis(self.shape)) as *const [usize]) };
         let in_bytes = |&stride: &i64| (stride as isize).wrapping_mul(element.size() as isize);
         let strides: Option<SmallVec<[_; 4]>> = (!self.strides.is_null())
             .then(|| per_axis(self.strides).iter().map(in_bytes).collect());
@@ -159,7 +157,7 @@ impl DLTensor {
         Ok(tensor)
     }
 
-    #[inline]
+    #[inline(always)]
     fn element(&self) -> PyResult<Element> {
         Ok(Element::Number(match (self.code, self.bits, self.lanes) {
             (0, 8, 1) => DType::Int8,

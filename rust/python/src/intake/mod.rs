@@ -58,10 +58,10 @@ fn imported<'py>(py: Python<'py>, name: &str) -> Option<Bound<'py, PyAny>> {
 }
 
 #[cold]
-fn read_only(tensor: &Tensor) -> PyErr {
-    PyValueError::new_err(format!(
-        "cannot write to {tensor}: it is read-only. Pass a writable copy, or use the form that returns a new tensor."
-    ))
+fn read_only() -> PyErr {
+    PyValueError::new_err(
+        "cannot write to a read-only tensor. Pass a writable copy, or use the form that returns a new tensor.",
+    )
 }
 
 impl Holdings {
@@ -75,18 +75,20 @@ impl Holdings {
     ) -> PyResult<Origin> {
         let writes = access != Access::Read;
         // Each framework is first tried without looking it up, which needs it to have been seen.
-        let (tensor, origin) = if let Some(api) = numpy::known(object) {
-            api.take(object, writes)?
+        if let Some(api) = numpy::known(object) {
+            let (tensor, origin) = api.take(object, writes)?;
+            self.add(object, tensor, access, call);
+            Ok(origin)
         } else if let Some(api) = torch::known(object) {
-            api.take(object, writes, self)?
+            let (tensor, origin) = api.take(object, writes, self)?;
+            self.add(object, tensor, access, call);
+            Ok(origin)
         } else {
-            return self.take_other(object, access, call);
-        };
-        self.add(object, tensor, access, call);
-        Ok(origin)
+            self.take_other(object, access, call)
+        }
     }
 
-    #[inline]
+    #[inline(always)]
     fn add(&mut self, owner: &Bound<'_, PyAny>, tensor: Tensor, access: Access, call: &mut Call) {
         self.objects.push(owner.clone().unbind());
         match access {
@@ -99,6 +101,7 @@ impl Holdings {
         }
     }
 
+    #[inline(never)]
     fn take_other(
         &mut self,
         object: &Bound<'_, PyAny>,
@@ -153,7 +156,7 @@ impl Holdings {
                 .map(|origin| maker.map_or(origin, Origin::Foreign));
         };
         if access != Access::Read && !writable {
-            return Err(read_only(&tensor));
+            return Err(read_only());
         }
         let maker =
             adapters(view.py())?.call_method1("with_dtype", (maker, tensor.element().name()))?;

@@ -1,6 +1,6 @@
 //! Python's own numbers, as 0-d tensors.
 
-use alcoll_core::{Block, DType, Device, Element, Shape, Tensor};
+use alcoll_core::{Block, DType, Device, Element, Tensor};
 use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::{PyOverflowError, PyTypeError, PyValueError};
 use pyo3::prelude::*;
@@ -44,7 +44,7 @@ pub fn take(object: &Bound<'_, PyAny>, access: Access) -> PyResult<Option<(Tenso
         Tensor::new(
             block.data(),
             Element::Number(dtype),
-            Shape::new(),
+            &[],
             None,
             Device::Host,
         )

@@ -4,7 +4,7 @@
 use std::ffi::{c_int, c_uint, c_void};
 use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
 
-use alcoll_core::{DType, Device, Element, Encoding, Shape, Tensor};
+use alcoll_core::{DType, Device, Element, Encoding, Tensor};
 use pyo3::exceptions::{PyImportError, PyTypeError};
 use pyo3::ffi::{self, PyObject, PyTypeObject};
 use pyo3::prelude::*;
@@ -155,7 +155,7 @@ pub fn empty<'py>(
 
 impl Api {
     /// `object` must be [`known`].
-    #[inline]
+    #[inline(always)]
     pub fn take(&self, object: &Bound<'_, PyAny>, writes: bool) -> PyResult<(Tensor, Origin)> {
         if object.get_type_ptr() != self.ndarray.as_ptr().cast() {
             refuse_masked(object)?;
@@ -176,9 +176,9 @@ impl Api {
                 ..
             } = *array;
             let shape = if axes == 0 {
-                Shape::new()
+                &[]
             } else {
-                Shape::from_slice(std::slice::from_raw_parts(shape, axes as usize))
+                std::slice::from_raw_parts(shape, axes as usize)
             };
             let strides = (flags & C_CONTIGUOUS == 0 && axes > 0)
                 .then(|| std::slice::from_raw_parts(strides, axes as usize));
@@ -188,7 +188,7 @@ impl Api {
             )
         };
         if writes && flags & WRITEABLE == 0 {
-            return Err(read_only(&tensor));
+            return Err(read_only());
         }
         if is_swapped(&dtype) && tensor.element().dtype().is_some() {
             tensor.set_encoding(Encoding {
@@ -199,7 +199,7 @@ impl Api {
         Ok((tensor, Origin::NumPy(dtype.unbind())))
     }
 
-    #[inline]
+    #[inline(always)]
     fn element(&self, dtype: &Bound<'_, PyAny>) -> PyResult<Element> {
         Ok(Element::Number(match descr(dtype).number {
             0 => DType::Bool,

@@ -64,8 +64,7 @@ impl Origin {
         )
         .map_err(raise)?;
         // SAFETY: the block has that size, and the plan holds it until the call has ended.
-        let tensor =
-            unsafe { Tensor::new(block.data(), element, shape.clone(), None, Device::Host) };
+        let tensor = unsafe { Tensor::new(block.data(), element, &shape, None, Device::Host) };
         Ok((Fresh::Raw(self, block, shape), tensor))
     }
 

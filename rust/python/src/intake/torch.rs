@@ -81,7 +81,7 @@ pub fn empty<'py>(
 
 impl Api {
     /// `object` must be [`known`].
-    #[inline]
+    #[inline(always)]
     pub fn take(
         &self,
         object: &Bound<'_, PyAny>,
@@ -119,7 +119,7 @@ impl Api {
         Ok((tensor, Origin::Torch(object.clone().unbind())))
     }
 
-    #[inline]
+    #[inline(always)]
     fn describe(&self, object: &Bound<'_, PyAny>, holdings: &mut Holdings) -> PyResult<Tensor> {
         let py = object.py();
         let Some(view) = self.view else {
