@@ -30,6 +30,7 @@ class Job:
     def __init__(self, team: Team, bind: bool) -> None:
         self._team = team
         self._ranks: list[socket.socket] = []
+        self._files: list[str] = []
         self._scratch = tempfile.TemporaryDirectory(prefix="alcoll-", ignore_cleanup_errors=True)
         folder = Path(self._scratch.name)
         self._log = folder / "log"
@@ -58,7 +59,7 @@ class Job:
                 raise self._failure("did not start")
             with contextlib.suppress(TimeoutError):
                 self._ranks.append(self._listener.accept()[0])
-        version, size = self.ask("describe")[0]
+        version, size, self._files = self.ask("describe")[0]
         if size != self._team.ranks:
             raise self._failure(f"has {size} ranks, so its launcher and library do not match")
         return str(version)
@@ -88,6 +89,8 @@ class Job:
             self._process.kill()
             self._process.wait()
             self._scratch.cleanup()
+            for file in self._files:
+                Path(file).unlink(missing_ok=True)
 
     def _ended(self, seconds: float) -> bool:
         with contextlib.suppress(subprocess.TimeoutExpired):

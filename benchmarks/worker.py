@@ -6,6 +6,7 @@ arguments. The end of the stream ends the rank.
 
 import json
 import os
+import re
 import signal
 import socket
 import statistics
@@ -34,8 +35,11 @@ class Worker:
             self._library = libraries.join_gloo(store) if self._gloo else libraries.join_mpi()
         self._loops: dict[tuple[Any, ...], Loop] = {}
 
-    def describe(self) -> tuple[str, int]:
-        return self._library.version, self._library.size
+    def describe(self) -> tuple[str, int, list[str]]:
+        """The version, the number of ranks, and the files that MPICH leaves if it is killed."""
+        with open("/proc/self/maps") as maps:
+            files = re.findall(r"/dev/shm/mpich_\w+$", maps.read(), re.MULTILINE)
+        return self._library.version, self._library.size, files
 
     def verify(self, *task: Any) -> bool:
         return self._loop(*task).verify()
