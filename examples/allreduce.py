@@ -21,12 +21,12 @@ def main() -> None:
 
     for step in range(STEPS + 1):
         error = inputs @ weights - targets
-        local = {"loss": float(np.mean(error**2)), "gradient": 2 * inputs.T @ error / SAMPLES}
-        # One exchange averages everything in the dict.
-        mean = alcoll.allreduce(local, op="avg")
-        weights -= LEARNING_RATE * mean["gradient"]
+        loss, gradient = np.mean(error**2), 2 * inputs.T @ error / SAMPLES
+        # One exchange averages both.
+        loss, gradient = alcoll.allreduce((loss, gradient), op="avg")
+        weights -= LEARNING_RATE * gradient
         if rank == 0 and step % 10 == 0:
-            print(f"step {step:2}: loss {mean['loss']:.4f}")
+            print(f"step {step:2}: loss {loss:.4f}")
 
     everyone = alcoll.allgather(weights[np.newaxis])
     if not (everyone == weights).all():

@@ -1,5 +1,6 @@
 import re
 import sys
+import weakref
 
 import pytest
 
@@ -77,6 +78,15 @@ def test_an_error_on_one_rank_fails_every_rank(shell):
     assert "Traceback" not in result.stderr
 
 
+def test_a_vector_lives_as_long_as_its_capsule():
+    vector = Vector(samples.FLOAT32.code, 4, 3)
+    alive, capsule = weakref.ref(vector), vector.__dlpack__()
+    del vector
+    assert alive()
+    del capsule
+    assert not alive()
+
+
 def test_an_unknown_backend_is_named(shell):
     result = shell.alcoll("check", "--backend", "pigeon")
     assert result.returncode == 1
@@ -109,6 +119,6 @@ def test_the_reference_agrees_with_numpy(dtype):
     if dtype.name != "bfloat16":
         vector = Vector(dtype.code, dtype.itemsize, 3)
         view = np.from_dlpack(vector)
-        view[2] = 1
+        view[:] = [0, 0, 1]
         assert view.dtype == kind
         assert vector.memory == dtype.encode(0) * 2 + dtype.encode(1)

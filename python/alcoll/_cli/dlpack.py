@@ -1,5 +1,6 @@
 """A DLPack vector in ctypes, because the standard library has no arrays of every dtype."""
 
+import collections
 import ctypes
 from ctypes import c_char_p, c_int32, c_int64, c_uint8, c_uint16, c_uint32, c_uint64, c_void_p
 
@@ -9,8 +10,14 @@ _CPU = 1
 _CAPSULE_NAME = b"dltensor_versioned"
 
 _Deleter = ctypes.CFUNCTYPE(None, c_void_p)
-_new_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, c_void_p, c_char_p, c_void_p)(
+_new_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, c_void_p, c_char_p, _Deleter)(
     ("PyCapsule_New", ctypes.pythonapi)
+)
+_capsule_is = ctypes.PYFUNCTYPE(ctypes.c_int, c_void_p, c_char_p)(
+    ("PyCapsule_IsValid", ctypes.pythonapi)
+)
+_capsule_pointer = ctypes.PYFUNCTYPE(c_void_p, c_void_p, c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
 
 
@@ -36,19 +43,36 @@ class _Managed(ctypes.Structure):
     )
 
 
-# What a consumer holds stays alive here, by address, until it calls the deleter.
+# What a consumer holds stays alive here, by address, until it lets go.
 _lent: dict[int, tuple[_Managed, "Vector"]] = {}
 _deleter = _Deleter(_lent.pop)
 
+# Memory of dead vectors, by capacity. The page faults of fresh memory would double a check's time.
+_spare: dict[int, list[ctypes.Array[ctypes.c_char]]] = collections.defaultdict(list)
+
+
+def _destroy(capsule: int) -> None:
+    # A consumer that takes the tensor over renames the capsule, and calls the deleter itself.
+    if _capsule_is(capsule, _CAPSULE_NAME):
+        del _lent[_capsule_pointer(capsule, _CAPSULE_NAME)]
+
+
+_destructor = _Deleter(_destroy)
+
 
 class Vector:
-    """`count` writable elements of a DLPack type code and width."""
+    """`count` writable, uninitialised elements of a DLPack type code and width."""
 
     def __init__(self, code: int, itemsize: int, count: int) -> None:
         self._code, self._bits = code, 8 * itemsize
         self._shape, self._stride = c_int64(count), c_int64(1)
-        self._data = (ctypes.c_char * (count * itemsize))()
-        self.memory = memoryview(self._data).cast("B")
+        capacity = 1 << (count * itemsize).bit_length()
+        self._home = _spare[capacity]
+        self._data = self._home.pop() if self._home else (ctypes.c_char * capacity)()
+        self.memory = memoryview(self._data).cast("B")[: count * itemsize]
+
+    def __del__(self) -> None:
+        self._home.append(self._data)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return _CPU, 0
@@ -67,4 +91,4 @@ class Vector:
             strides=ctypes.addressof(self._stride),
         )
         _lent[ctypes.addressof(managed)] = (managed, self)
-        return _new_capsule(ctypes.addressof(managed), _CAPSULE_NAME, None)
+        return _new_capsule(ctypes.addressof(managed), _CAPSULE_NAME, _destructor)

@@ -43,7 +43,7 @@ def _trials(reduces: bool) -> Iterator[Trial]:
     for blocking in (True, False):
         for nbytes in (_SMALL, _MEDIUM, _LARGE):
             for number, dtype in enumerate(DTYPES):
-                ops = dtype.ops if reduces else (None,)
+                ops: tuple[str | None, ...] = dtype.ops if reduces else (None,)
                 if nbytes == _LARGE:
                     # Large calls take nearly all the time, so the dtypes share the ops out.
                     ops = (ops[(number + blocking) % len(ops)],)

@@ -21,4 +21,4 @@ def first_difference(memory: memoryview, pattern: bytes) -> int | None:
 
 
 def _block(pattern: bytes, length: int) -> bytes:
-    return pattern * (min(length, 1 << 16) // len(pattern) + 1)
+    return pattern * (min(length, 1 << 14) // len(pattern) + 1)
