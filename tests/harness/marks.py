@@ -1,0 +1,68 @@
+"""Decorators that say where a test runs and what it needs."""
+
+import functools
+import importlib
+import importlib.util
+import inspect
+import os
+
+import pytest
+
+from harness.backends import BACKENDS
+
+SIZES = (1, 2, 3, 4, 7)
+GROUPS = SIZES[1:]
+
+
+def with_pool(*sizes, bulk=False, scope="session", backends=BACKENDS):
+    """Repeats a test with the fixture `pool` for each backend and size.
+
+    `bulk` marks a test of large data movement. A test that leaves its mark on a process takes a
+    narrower `scope`, "module" or "function", and so gets ranks of its own.
+    """
+    pools = [
+        pytest.param((name, size, scope), id=f"{name}-{size}")
+        for name in backends
+        for size in sizes or SIZES
+        if BACKENDS[name].runs(size, bulk)
+    ]
+    return pytest.mark.parametrize("pool", pools, indirect=True)
+
+
+def on_ranks(*sizes, **options):
+    """Like `with_pool`, but the test itself runs on every rank, with the world as first argument.
+
+    pytest does not rewrite assertions there, so each needs a message.
+    """
+
+    def decorate(body):
+        @functools.wraps(body)
+        def test(pool, **arguments):
+            __tracebackhide__ = True
+            pool.run(body, **arguments)
+
+        world, *others = inspect.signature(body).parameters.values()
+        test.__signature__ = inspect.Signature([world.replace(name="pool"), *others])
+        return with_pool(*sizes, **options)(test)
+
+    return decorate
+
+
+def needs(*names):
+    """Skips without these packages. In CI the test runs all the same, and fails at the import."""
+    missing = [name for name in names if importlib.util.find_spec(name) is None]
+    skip = bool(missing) and not os.environ.get("CI")
+    return pytest.mark.skipif(skip, reason=f"not installed: {', '.join(missing)}")
+
+
+class Framework:
+    """A module imported at first use, so that only the ranks that need it pay for it."""
+
+    def __init__(self, name):
+        self._name = name
+
+    def __getattr__(self, attribute):
+        # pytest probes every global of a test module for these.
+        if attribute.startswith(("_", "pytest")):
+            raise AttributeError(attribute)
+        return getattr(importlib.import_module(self._name), attribute)
