@@ -38,8 +38,10 @@ def test_ctrl_c_in_a_busy_loop_is_never_taken_for_a_lost_peer(jobs):
     rank = """
         import alcoll, array
         x = array.array("f", [0]) * 500_000
+        # The first call imports modules, and CPython can lose a signal during an import.
+        alcoll.allreduce_(x)
+        alcoll.allreduce(1.0)
         try:
-            alcoll.barrier()
             ready()
             while True:
                 alcoll.allreduce_(x)
@@ -75,7 +77,7 @@ def test_a_rank_that_succeeds_without_joining_fails_the_others(jobs, late):
     result = jobs.finish(start(jobs, 3, rank))
     assert result.returncode == 0, result.stderr.decode()
     causes = [line.partition(".")[0] for line in result.stdout.decode().splitlines()]
-    assert causes == ["rank 2 exited before its first call of alcoll"] * 2
+    assert causes == ["rank 2 exited without joining the job"] * 2
 
 
 @pytest.mark.parametrize("slow", [False, True], ids=["quick_exit", "slow_exit"])
