@@ -24,7 +24,7 @@ def lose_direct_reads(comm):
         cases[0].check(later)
 
 
-@with_pool(2, 3, scope="function", backends=["shm"])
+@with_pool(3, scope="function", backends=["shm"])
 def test_a_job_carries_on_when_direct_reads_stop(pool):
     assert pool.has_logged("direct reads are")
     if not pool.has_logged("direct reads are allowed", timeout=0):

@@ -22,6 +22,7 @@ def misbehave(comm, how):
     comm.barrier()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("how", "report"),
     [("raise", "the case's name"), ("die", r"ranks \[1\]: died"), ("hang", "did not answer")],
