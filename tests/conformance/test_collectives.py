@@ -5,7 +5,6 @@ import os
 import time
 from pathlib import Path
 
-import alcoll
 import numpy as np
 from harness import (
     ALGORITHMS,
@@ -25,6 +24,8 @@ from harness import (
     with_pool,
 )
 from harness.reference import result
+
+import alcoll
 
 
 def identity(comm):

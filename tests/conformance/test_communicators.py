@@ -2,9 +2,10 @@
 
 import os
 
-import alcoll
 import numpy as np
 from harness import ALGORITHMS, COLLECTIVES, GROUPS, Case, equal, on_ranks, raises, same
+
+import alcoll
 
 
 def check_members(comm, members, case):

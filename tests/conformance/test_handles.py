@@ -5,9 +5,10 @@ import itertools
 import time
 import weakref
 
-import alcoll
 import numpy as np
 from harness import COLLECTIVES, GROUPS, Case, equal, on_ranks, raises, same
+
+import alcoll
 
 PATIENCE = 60
 

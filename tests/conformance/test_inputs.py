@@ -8,12 +8,13 @@ import sys
 import threading
 import types
 
-import alcoll
 import ml_dtypes
 import numpy as np
 from harness import COLLECTIVES, DTYPES, MOVEMENTS, Case, equal, on_ranks, raises, same, sample
 from harness.layouts import Guarded
 from harness.reference import result
+
+import alcoll
 
 BAD_ARGUMENT = (TypeError, ValueError)
 

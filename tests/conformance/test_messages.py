@@ -2,9 +2,10 @@
 
 import itertools
 
-import alcoll
 import numpy as np
 from harness import DTYPES, GROUPS, MODES, Case, equal, invoke, on_ranks, raises, same, sample
+
+import alcoll
 
 # Smaller and larger than what a backend holds between two ranks.
 SHAPES = [(5,), (300_001,)]

@@ -2,7 +2,6 @@
 
 import itertools
 
-import alcoll
 import numpy as np
 from harness import (
     ALGORITHMS,
@@ -19,6 +18,8 @@ from harness import (
     raises,
     same,
 )
+
+import alcoll
 
 SMALL, LARGE = (4, 2), (150_000, 2)
 

@@ -2,10 +2,11 @@
 
 import itertools
 
-import alcoll
 import numpy as np
 from harness import COLLECTIVES, EXCHANGES, MODES, Case, on_ranks, raises, same
 from harness.layouts import Guarded
+
+import alcoll
 
 ALLOCATING = [name for name in COLLECTIVES if not name.endswith("_")]
 SHAPES = [(11, 3), (100_003, 3)]

@@ -4,11 +4,12 @@ import contextlib
 import random
 import time
 
-import alcoll
 import numpy as np
 import pytest
 from harness import ALGORITHMS, COLLECTIVES, DTYPES, OPS, Case, on_ranks, raises, same, sample
 from harness.layouts import LAYOUTS, Guarded
+
+import alcoll
 
 
 def length(choose):

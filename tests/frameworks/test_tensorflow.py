@@ -2,11 +2,12 @@
 
 import itertools
 
-import alcoll
 import numpy as np
 import pytest
 from harness import MODES, Case, Framework, equal, frameworks, needs, on_ranks, raises, same
 from harness.frameworks import tf
+
+import alcoll
 
 pytestmark = [pytest.mark.slow, needs("tensorflow", "keras")]
 on_two_ranks = on_ranks(2, scope="module")

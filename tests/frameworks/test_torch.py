@@ -4,10 +4,11 @@ import importlib
 import itertools
 import warnings
 
-import alcoll
 import numpy as np
 from harness import COLLECTIVES, MODES, Case, equal, frameworks, needs, on_ranks, raises, same
 from harness.frameworks import torch
+
+import alcoll
 
 pytestmark = needs("torch")
 on_two_ranks = on_ranks(2, scope="module")

@@ -15,7 +15,6 @@ from multiprocessing.connection import Client
 from pathlib import Path
 
 import alcoll
-
 from harness.backends import BACKENDS
 
 
