@@ -114,12 +114,12 @@ def torch_model(dtype: Any) -> Any:
     return torch.empty(0, dtype=dtype, device="cpu")
 
 
-def torch_version_bumper() -> Callable[[tuple[Any]], object]:
-    """The quickest way to tell autograd of a write to the tensor in a 1-tuple."""
+def torch_version_bumper() -> Callable[[tuple[Any, ...]], object]:
+    """The quickest way to tell autograd of a write to each tensor in a tuple."""
     torch = sys.modules["torch"]
     if torch.__version__ >= "2.6" and hasattr(torch._C, "_increment_version"):
         return torch._C._increment_version  # type: ignore[no-any-return]
-    return lambda tensors: torch.autograd.graph.increment_version(tensors[0])
+    return lambda tensors: list(map(torch.autograd.graph.increment_version, tensors))
 
 
 def check_torch_subclass(x: Any) -> None:
@@ -152,7 +152,7 @@ def _tensorflow(x: Any, writes: bool) -> Adapted | None:
             "Cast it, or use broadcast_object or allgather_object."
         )
     # This shares the tensor's memory. DLPack would too, but aborts on dtypes that it lacks.
-    values = numpy.asarray(tensor)
+    values = numpy.asarray(tensor if tensor.shape.rank else tensor.numpy())
     maker = functools.partial(_make_tensorflow, values.dtype)
     if not writes:
         return Adapted(values, None, maker)

@@ -27,7 +27,7 @@ pub trait Backend: Send + Sync {
     /// The name that `ALCOLL_BACKEND` selects.
     fn name(&self) -> &'static str;
 
-    /// Whether buffers may lie on `device`. All buffers of a call lie on [`Stamp::device`].
+    /// Whether buffers may lie on `device`; all backends take host memory. All buffers of a call lie on [`Stamp::device`].
     fn accepts(&self, device: Device) -> bool;
 
     /// Only compares the stamps, which makes every rank wait for all others.
@@ -95,9 +95,9 @@ pub enum Sends {
 
 /// Turns the notes of an exchange into a place for the data.
 pub trait Receiver: Send {
-    /// Gives, for each sender, a buffer with the same pieces as the one that it sends here.
+    /// Gives each sender's empty buffer the same pieces as the one that it sends here.
     /// A mismatch error arises on all ranks alike.
-    fn place(&mut self, notes: &[&[u8]]) -> Result<PerRank>;
+    fn place(&mut self, notes: &[&[u8]], buffers: &mut [Buffer]) -> Result<()>;
 }
 
 /// What travels ahead of a message.

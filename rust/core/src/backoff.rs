@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use crate::Patience;
 
 /// Polls between looks at the clock, which costs about as much as a poll.
-const POLLS_PER_LOOK: u32 = 16;
+const POLLS_PER_LOOK: u32 = 8;
 
 pub(crate) struct Backoff {
     patience: Patience,

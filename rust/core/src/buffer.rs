@@ -1,10 +1,10 @@
 //! The bytes that a backend moves: several tensors seen as one stream, without packing them.
 
 use std::ops::Range;
-use std::ptr::copy_nonoverlapping;
 
 use smallvec::SmallVec;
 
+use crate::copy::{Stores, copy};
 use crate::{Block, DType, turn};
 
 /// How much one poll copies, so that signals and other communicators get their turn.
@@ -107,9 +107,12 @@ impl Buffer {
     /// The pieces that cover `range`, trimmed to it, each with the index of its whole piece.
     #[inline]
     pub fn within(&self, range: Range<usize>) -> impl Iterator<Item = (usize, Piece)> {
-        let first = self
-            .pieces
-            .partition_point(|piece| piece.offset + piece.len <= range.start);
+        let first = if range.start == 0 {
+            0
+        } else {
+            self.pieces
+                .partition_point(|piece| piece.offset + piece.len <= range.start)
+        };
         (first..)
             .zip(&self.pieces[first..])
             .map_while(move |(index, piece)| {
@@ -136,10 +139,20 @@ impl Buffer {
     /// `to` must be writable for that many bytes and lie outside the buffer.
     #[inline]
     pub unsafe fn read(&self, range: Range<usize>, to: *mut u8) {
+        // SAFETY: passed on from the caller.
+        unsafe { self.read_with(Stores::Cached, range, to) }
+    }
+
+    /// [`read`](Self::read), with a choice of stores.
+    ///
+    /// # Safety
+    /// As there.
+    #[inline]
+    pub unsafe fn read_with(&self, stores: Stores, range: Range<usize>, to: *mut u8) {
         let start = range.start;
         for (_, piece) in self.within(range) {
             // SAFETY: `push` vouches for the piece, and the caller for `to`.
-            unsafe { copy_nonoverlapping(piece.data, to.add(piece.offset - start), piece.len) };
+            unsafe { copy(piece.data, to.add(piece.offset - start), piece.len, stores) };
         }
     }
 
@@ -149,16 +162,33 @@ impl Buffer {
     /// `from` must be readable for that many bytes and lie outside the buffer.
     #[inline]
     pub unsafe fn write(&self, range: Range<usize>, from: *const u8) {
+        // SAFETY: passed on from the caller.
+        unsafe { self.write_with(Stores::Cached, range, from) }
+    }
+
+    /// [`write`](Self::write), with a choice of stores.
+    ///
+    /// # Safety
+    /// As there.
+    #[inline]
+    pub unsafe fn write_with(&self, stores: Stores, range: Range<usize>, from: *const u8) {
         let start = range.start;
         for (_, piece) in self.within(range) {
             // SAFETY: `push` vouches for the piece, and the caller for `from`.
-            unsafe { copy_nonoverlapping(from.add(piece.offset - start), piece.data, piece.len) };
+            unsafe {
+                copy(
+                    from.add(piece.offset - start),
+                    piece.data,
+                    piece.len,
+                    stores,
+                )
+            };
         }
     }
 
     /// Copies `range` from a buffer with the same pieces, except where they are the same memory.
     #[inline]
-    pub fn copy_range(&self, source: &Self, range: Range<usize>) {
+    fn copy_range(&self, source: &Self, range: Range<usize>) {
         for (index, piece) in self.within(range) {
             let from = &source.pieces[index];
             assert!(
@@ -167,13 +197,21 @@ impl Buffer {
             );
             if from.data != self.pieces[index].data {
                 let skip = piece.offset - self.pieces[index].offset;
-                // SAFETY: `push` vouches for both pieces, and they are equally long.
-                unsafe { std::ptr::copy(from.data.add(skip), piece.data, piece.len) };
+                // SAFETY: `push` vouches for both pieces, they are equally long, and staging
+                // has parted inputs from the outputs that overlap them.
+                unsafe {
+                    copy(
+                        from.data.add(skip),
+                        piece.data,
+                        piece.len,
+                        Stores::for_result(self.len),
+                    )
+                };
             }
         }
     }
 
-    /// [`copy_range`](Self::copy_range) over the whole buffer, a [`STRIDE`] at each poll.
+    /// Copies all of a buffer with the same pieces, a [`STRIDE`] at each poll.
     pub async fn copy_from(&self, source: &Self) {
         for start in (0..self.len).step_by(STRIDE) {
             if start > 0 {

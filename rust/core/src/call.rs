@@ -168,6 +168,7 @@ impl Kind {
 }
 
 /// The rows of `rank` when `rows` are dealt out evenly; the lowest ranks get the extra ones.
+#[inline]
 pub(crate) fn share(rows: usize, size: usize, rank: usize) -> Range<usize> {
     let start = |rank: usize| rank * (rows / size) + rank.min(rows % size);
     start(rank)..start(rank + 1)
@@ -285,6 +286,7 @@ impl Call {
     }
 
     /// Refuses what is wrong whatever the other ranks do.
+    #[inline]
     pub(crate) fn check(&self, rank: usize, size: usize, backend: &dyn Backend) -> Result<()> {
         let peer = match self.kind {
             Kind::Send { to: peer, .. } | Kind::Recv { from: peer, .. } => Some(peer),
@@ -297,8 +299,8 @@ impl Call {
                 size - 1
             );
         }
-        for tensor in self.inputs.iter().chain(&self.outputs) {
-            if !backend.accepts(tensor.device) {
+        for tensor in self.inputs.iter().chain(self.outputs.iter()) {
+            if tensor.device != Device::Host && !backend.accepts(tensor.device) {
                 bail!(
                     Backend,
                     "the tensor is on {}, which backend {} cannot reach. Move it to the CPU first.",

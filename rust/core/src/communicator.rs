@@ -15,8 +15,8 @@ use crate::stamp::Summary;
 use crate::strided::Direction;
 use crate::watch::{Subject, Watch};
 use crate::{
-    Backend, Call, Error, ErrorKind, Kind, Level, Outcome, Result, Stamp, Task, bail, log, split,
-    turn,
+    Backend, Call, Error, ErrorKind, Kind, Level, Outcome, Result, Stamp, Task, Turn, bail, log,
+    split, turn,
 };
 
 /// Ranks that call collectives together. Dropping it leaves the group once its calls have ended.
@@ -109,7 +109,7 @@ impl Communicator {
 
     /// Checks a call, and allocates what it needs. With `snapshot` the inputs are copied now.
     /// If this fails, [`reject`](Self::reject) the call.
-    #[inline]
+    #[inline(always)]
     pub fn prepare(&self, mut call: Box<Call>, snapshot: bool) -> Result<Prepared> {
         call.check(self.rank, self.size(), &*self.backend)?;
         let mut staging = Staging::plan(&mut call, self.rank, snapshot)?;
@@ -129,7 +129,7 @@ impl Communicator {
     }
 
     /// Gives the call its turn. The communicator must be [usable](Self::check_usable).
-    #[inline]
+    #[inline(always)]
     pub fn submit<'a>(self: &'a Arc<Self>, prepared: Prepared) -> Task<'a> {
         let ticket = self.lanes.draw(prepared.call.kind);
         let (lane, number) = (ticket.lane(), ticket.number);
@@ -155,7 +155,7 @@ impl Communicator {
             rejection: Some(reason.into()),
         };
         let Task { mut job, .. } = self.submit(prepared);
-        if self.engine.poll(&mut job).is_err() {
+        if self.engine.poll(&mut job, &Turn::default()).is_none() {
             // With no thread the turn is taken all the same, during the next blocking call.
             let _ = self.start_progress();
             self.engine.detach(job, false);

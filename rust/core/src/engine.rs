@@ -17,8 +17,8 @@ use crate::settings::pin_this_thread;
 use crate::trace::Trace;
 use crate::{Communicator, Doorbell, Error, Outcome, Patience, Process, Result, Turn, bail, lock};
 
-/// Polls that a small call gets before its caller prepares for a real wait: about 3 µs.
-const BRIEF_POLLS: u32 = 64;
+/// Polls that a small call gets before its caller prepares for a real wait.
+const BRIEF_POLLS: u32 = 16;
 
 /// How long work in flight may stand still at shutdown before it is given up.
 const LINGER: Duration = Duration::from_secs(1);
@@ -117,22 +117,21 @@ impl Engine {
         self.doorbell.get().inspect(|(doorbell, _)| doorbell.ring());
     }
 
-    /// Polls a job that is in no queue. Gives its result, or else whether it moved.
-    #[inline]
-    pub fn poll(&self, job: &mut Job) -> Result<Result<Outcome>, bool> {
-        let turn = Turn::new(false);
+    /// Polls a job that is in no queue.
+    #[inline(always)]
+    pub fn poll(&self, job: &mut Job, turn: &Turn) -> Option<Result<Outcome>> {
         let Poll::Ready(result) = turn.poll(&mut job.work) else {
-            return Err(turn.progressed());
+            return None;
         };
         if !self.queue.is_empty() {
             // A queued call may have been waiting for this one's lane.
             self.ring();
         }
-        Ok(result)
+        Some(result)
     }
 
     /// Polls for a few microseconds at most.
-    #[inline]
+    #[inline(always)]
     pub fn attempt_briefly(&self, job: &mut Job) -> Option<Result<Outcome>> {
         let mut polls = if self.patience().spin.is_zero() {
             1
@@ -140,12 +139,16 @@ impl Engine {
             BRIEF_POLLS
         };
         while polls > 0 {
-            match self.poll(job) {
-                Ok(result) => return Some(result),
-                // A poll that moves may have copied a whole stride.
-                Err(moved) => polls = polls.saturating_sub(if moved { BRIEF_POLLS / 4 } else { 1 }),
+            let turn = Turn::default();
+            if let Some(result) = self.poll(job, &turn) {
+                return Some(result);
             }
-            std::hint::spin_loop();
+            // A poll that moves may have copied a whole stride.
+            polls = polls.saturating_sub(if turn.progressed() {
+                BRIEF_POLLS / 4
+            } else {
+                1
+            });
         }
         None
     }
@@ -155,13 +158,15 @@ impl Engine {
         let mut backoff = Backoff::new(self.patience());
         let mut started = None;
         loop {
-            let go_on = match self.poll(job) {
-                Ok(result) => return Some(result),
-                Err(false) => backoff.snooze(),
-                Err(true) => {
-                    backoff.reset();
-                    started.get_or_insert_with(Instant::now).elapsed() < TICK
-                }
+            let turn = Turn::default();
+            if let Some(result) = self.poll(job, &turn) {
+                return Some(result);
+            }
+            let go_on = if turn.progressed() {
+                backoff.reset();
+                started.get_or_insert_with(Instant::now).elapsed() < TICK
+            } else {
+                backoff.snooze()
             };
             if !go_on || !self.queue.is_empty() {
                 return None;

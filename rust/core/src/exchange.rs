@@ -10,8 +10,7 @@ use smallvec::SmallVec;
 use crate::call::share;
 use crate::execute::{Endpoint, bytes_of, stream, whole};
 use crate::{
-    Block, Buffer, Call, DType, Kind, Outcome, PerRank, Received, Receiver, Result, Sends, Shape,
-    Stamp,
+    Block, Buffer, Call, DType, Kind, Outcome, Received, Receiver, Result, Sends, Shape, Stamp,
 };
 
 const HAS_OUTPUTS: usize = 1;
@@ -21,14 +20,15 @@ const FLAG_BITS: u32 = 3;
 
 /// A note is 64-bit words: the number of tensors with the flags above; the rows of each tensor;
 /// then, as flagged, the rows of each output, the splits, and a scatter's signature. A scatter's
-/// root adds each tensor's row size, number of further axes and their lengths, then its recipe.
+/// root adds each tensor's row size, number of further axes and their lengths, then the length
+/// and the bytes of its recipe.
 #[derive(Clone, Copy)]
 struct Note<'a>(&'a [u8]);
 
 impl Note<'_> {
-    fn write(call: &Call, rank: usize) -> SmallVec<[u8; 128]> {
-        let mut note = SmallVec::new();
-        let mut put = |word: usize| note.extend_from_slice(&(word as u64).to_le_bytes());
+    #[inline]
+    fn write(call: &Call, rank: usize, note: &mut SmallVec<[[u8; 8]; 16]>) {
+        let mut put = |word: usize| note.push((word as u64).to_le_bytes());
         let tensors = call.subject();
         let scatter = matches!(call.kind, Kind::Scatter { .. });
         let signed = scatter && !(tensors.is_empty() && call.structure().is_empty());
@@ -54,9 +54,13 @@ impl Note<'_> {
                 put(tensor.row_shape().len());
                 tensor.row_shape().iter().for_each(|&len| put(len));
             }
-            note.extend_from_slice(call.recipe());
+            put(call.recipe().len());
+            note.extend(
+                call.recipe()
+                    .chunks(8)
+                    .map(|bytes| std::array::from_fn(|at| bytes.get(at).copied().unwrap_or(0))),
+            );
         }
-        note
     }
 
     fn word(self, index: usize) -> usize {
@@ -93,7 +97,8 @@ impl Note<'_> {
 }
 
 pub(crate) async fn run(at: Endpoint<'_>, stamp: &Stamp<'_>) -> Result<Outcome> {
-    let note = Note::write(stamp.call, at.rank);
+    let mut note = SmallVec::new();
+    Note::write(stamp.call, at.rank, &mut note);
     let sends = sends(stamp.call, at);
     let mut placement = Placement {
         at,
@@ -103,7 +108,7 @@ pub(crate) async fn run(at: Endpoint<'_>, stamp: &Stamp<'_>) -> Result<Outcome> 
     };
     let result = at
         .backend
-        .exchange(stamp, &note, &sends, &mut placement)
+        .exchange(stamp, note.as_flattened(), &sends, &mut placement)
         .await;
     if placement.signatures_differ {
         // Stamps that cannot match make the backend collect every rank's description.
@@ -117,6 +122,7 @@ pub(crate) async fn run(at: Endpoint<'_>, stamp: &Stamp<'_>) -> Result<Outcome> 
     result.map(|()| placement.received.map_or(Outcome::Done, Outcome::Received))
 }
 
+#[inline(always)]
 fn sends(call: &Call, at: Endpoint<'_>) -> Sends {
     match call.kind {
         kind if !kind.reads_inputs(at.rank) => Sends::Nothing,
@@ -152,6 +158,7 @@ struct Placement<'a> {
 
 impl Placement<'_> {
     /// How many rows of a tensor go from one rank to another.
+    #[inline(always)]
     fn rows(&self, notes: &[&[u8]], tensor: usize, from: usize, to: usize) -> usize {
         let (kind, note) = (self.stamp.call.kind, Note(notes[from]));
         match kind {
@@ -212,12 +219,12 @@ impl Placement<'_> {
 }
 
 impl Receiver for Placement<'_> {
-    fn place(&mut self, notes: &[&[u8]]) -> Result<PerRank> {
+    fn place(&mut self, notes: &[&[u8]], buffers: &mut [Buffer]) -> Result<()> {
         self.check(notes)?;
         let (call, rank) = (self.stamp.call, self.at.rank);
-        let mut buffers: PerRank = (0..self.at.size).map(|_| Buffer::default()).collect();
+
         if !call.kind.has_result(rank) {
-            return Ok(buffers);
+            return Ok(());
         }
         let mut received = call.outputs.is_empty().then(Box::<Received>::default);
         // A scatter's rows are described by its root, since this rank may have passed nothing.
@@ -227,7 +234,8 @@ impl Receiver for Placement<'_> {
             .filter(|_| matches!(call.kind, Kind::Scatter { .. }));
         let mut described = scatterer.map(|root| (Note(notes[root]), Note(notes[root]).tail() + 1));
         for tensor in 0..Note(notes[scatterer.unwrap_or(rank)]).tensors() {
-            let mut shape = Shape::from_slice(&[self.total_rows(notes, tensor, rank)]);
+            let mut shape = Shape::new();
+            shape.push(self.total_rows(notes, tensor, rank));
             let row_bytes = match &mut described {
                 Some((note, next)) => {
                     let (row_bytes, axes) = (note.word(*next), note.word(*next + 1));
@@ -236,7 +244,10 @@ impl Receiver for Placement<'_> {
                     row_bytes
                 }
                 None => {
-                    shape.extend_from_slice(call.inputs[tensor].row_shape());
+                    call.inputs[tensor]
+                        .row_shape()
+                        .iter()
+                        .for_each(|&len| shape.push(len));
                     call.inputs[tensor].row_bytes()
                 }
             };
@@ -264,9 +275,9 @@ impl Receiver for Placement<'_> {
         if let (Some(received), Some((note, next))) = (&mut received, described) {
             received
                 .recipe
-                .extend_from_slice(note.0.get(8 * next..).unwrap_or_default());
+                .extend_from_slice(&note.0[8 * (next + 1)..][..note.word(next)]);
         }
         self.received = received;
-        Ok(buffers)
+        Ok(())
     }
 }

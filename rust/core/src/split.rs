@@ -1,13 +1,13 @@
 //! Makes new communicators from the ranks of an existing one.
 
 use crate::execute::Endpoint;
-use crate::{Buffer, Communicator, Kind, Outcome, PerRank, Receiver, Result, Sends, Stamp};
+use crate::{Buffer, Communicator, Kind, Outcome, Receiver, Result, Sends, Stamp};
 
 /// The colour and key of each rank that gave a colour.
 struct Choices(Vec<Option<(i64, i64)>>);
 
 impl Receiver for Choices {
-    fn place(&mut self, notes: &[&[u8]]) -> Result<PerRank> {
+    fn place(&mut self, notes: &[&[u8]], _: &mut [Buffer]) -> Result<()> {
         let read = |note: &&[u8]| {
             Some((
                 i64::from_le_bytes(*note.first_chunk()?),
@@ -15,7 +15,7 @@ impl Receiver for Choices {
             ))
         };
         self.0 = notes.iter().map(read).collect();
-        Ok(notes.iter().map(|_| Buffer::default()).collect())
+        Ok(())
     }
 }
 

@@ -23,13 +23,13 @@ fn same_view(input: &Tensor, output: &Tensor) -> bool {
 
 impl Staging {
     /// Points `call` at dense stand-ins where it needs them. With `isolate`, all inputs get one.
-    #[inline]
+    #[inline(always)]
     pub fn plan(call: &mut Call, rank: usize, isolate: bool) -> Result<Option<Box<Self>>> {
         let plain = match (&call.inputs[..], &call.outputs[..]) {
             ([], []) => true,
             ([only], []) | ([], [only]) => only.is_dense(),
             ([input], [output]) if input.is_dense() && output.is_dense() => {
-                !input.overlaps(output) || (works_in_place(call.kind) && input.data == output.data)
+                (input.data == output.data && works_in_place(call.kind)) || !input.overlaps(output)
             }
             _ => false,
         };
@@ -125,7 +125,7 @@ fn works_in_place(kind: Kind) -> bool {
 }
 
 /// Which inputs another tensor's result might overwrite. Refuses outputs that would overwrite
-/// each other with different values; tied weights, reduced in place, get the same ones.
+/// each other with different values; tied weights, updated in place or received, get the same.
 fn endangered_inputs(call: &Call, in_place: &[bool]) -> Result<SmallVec<[bool; 64]>> {
     let updated = |index: usize| in_place.get(index) == Some(&true);
     // Each tensor once, with the index of the input that it is, and whether it is written.
@@ -152,8 +152,9 @@ fn endangered_inputs(call: &Call, in_place: &[bool]) -> Result<SmallVec<[bool; 6
             first_input.inspect(|&index| endangered[index] |= second_written);
             second_input.inspect(|&index| endangered[index] |= first_written);
             let certain = first.data == second.data || (first.is_dense() && second.is_dense());
-            let tied =
-                first_input.is_some() && second_input.is_some() && first.element == second.element;
+            let mirrored = matches!(call.kind, Kind::Recv { .. }) && same_view(first, second);
+            let tied = (mirrored || (first_input.is_some() && second_input.is_some()))
+                && first.element == second.element;
             if first_written && second_written && certain && !tied {
                 bail!(
                     Value,

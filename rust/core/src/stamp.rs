@@ -152,9 +152,13 @@ pub fn mix_text(hash: u64, text: &str) -> u64 {
 
 impl Call {
     /// A hash of the nesting, dtypes and shapes, less what may differ by rank.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn signature(&self) -> u64 {
-        let mut hash = mix_text(0, self.structure());
+        let mut hash = if self.structure().is_empty() {
+            0
+        } else {
+            mix_text(0, self.structure())
+        };
         for tensor in self.subject() {
             hash = match &tensor.element {
                 Element::Number(dtype) => mix(hash, *dtype as u64),

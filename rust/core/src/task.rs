@@ -6,7 +6,7 @@ use std::time::Duration;
 use crate::engine::Engine;
 use crate::queue::{Job, Slot};
 use crate::{
-    Communicator, Error, ErrorKind, Interrupt, Outcome, Result, Waited, lock, name_members,
+    Communicator, Error, ErrorKind, Interrupt, Outcome, Result, Turn, Waited, lock, name_members,
 };
 
 /// A submitted call. It must be finished or detached, since later calls wait for it.
@@ -24,7 +24,7 @@ pub struct Request {
 
 impl Task<'_> {
     /// Gives a small call a few microseconds. If that gives its result, the task is spent.
-    #[inline]
+    #[inline(always)]
     pub fn try_briefly(&mut self) -> Option<Result<Outcome>> {
         self.communicator.engine.attempt_briefly(&mut self.job)
     }
@@ -47,8 +47,8 @@ impl Task<'_> {
     pub fn finish_with(mut self, second: Self, interrupt: Interrupt<'_>) -> Result<Outcome> {
         let (communicator, engine) = (self.communicator, &self.communicator.engine);
         let first = engine
-            .poll(&mut self.job)
-            .map_err(|_| engine.queue.push(self.job, false));
+            .poll(&mut self.job, &Turn::default())
+            .ok_or_else(|| engine.queue.push(self.job, false));
         let second = second.finish(interrupt);
         let first = first.unwrap_or_else(|slot| complete(communicator, &slot, interrupt));
         second.and_then(|outcome| first.map(|_| outcome))
@@ -58,9 +58,12 @@ impl Task<'_> {
     /// is often all that a small call needs.
     pub fn detach(mut self, eager: bool) -> Request {
         let engine = self.communicator.engine.clone();
-        let slot = match eager.then(|| engine.poll(&mut self.job)) {
-            Some(Ok(result)) => Slot::finished(result),
-            _ => engine.detach(self.job, true),
+        let slot = match eager
+            .then(|| engine.poll(&mut self.job, &Turn::default()))
+            .flatten()
+        {
+            Some(result) => Slot::finished(result),
+            None => engine.detach(self.job, true),
         };
         Request { engine, slot }
     }

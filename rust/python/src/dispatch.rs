@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use alcoll_core::schedule::Algorithm;
-use alcoll_core::{Call, Communicator, Kind, Prepared, Tensor};
+use alcoll_core::{Call, Communicator, ErrorKind, Interrupt, Kind, Prepared, Tensor};
 use pyo3::prelude::*;
 use smallvec::smallvec;
 
@@ -21,7 +21,7 @@ struct Ready {
     call: Prepared,
     /// The send that runs beside a sendrecv's receive.
     companion: Option<Box<Prepared>>,
-    small: bool,
+    bytes: usize,
     is_async: bool,
 }
 
@@ -37,28 +37,49 @@ pub fn call<'py>(
     let Ready {
         call,
         companion,
-        small,
+        bytes,
         is_async,
-    } = prepare(communicator, function, arguments, &mut plan)
-        .inspect_err(|error| reject(communicator, function, arguments, error))?;
+    } = match prepare(communicator, function, arguments, &mut plan) {
+        Ok(ready) => ready,
+        Err(error) => return Err(reject(communicator, function, arguments, error)),
+    };
+    let small = bytes <= SMALL;
     let companion = companion.map(|send| communicator.submit(*send));
     let mut task = communicator.submit(call);
     if is_async {
         let mut requests = smallvec![task.detach(small)];
         requests.extend(companion.map(|send| send.detach(small)));
+        let marked = plan.mark_written(py);
         let handle = Handle::new(communicator.rank(), arguments.name(), requests, plan);
         handle::reap(py);
-        return Ok(Bound::new(py, handle)?.into_any());
+        return marked.and_then(|()| Ok(Bound::new(py, handle)?.into_any()));
     }
-    let outcome = match companion {
-        Some(send) => interruptibly(py, |interrupt| send.finish_with(task, interrupt))?,
-        None => match small.then(|| task.try_briefly()).flatten() {
-            Some(outcome) => outcome,
-            None => interruptibly(py, |interrupt| task.finish(interrupt))?,
-        },
+    let quick = if small && companion.is_none() {
+        task.try_briefly()
+    } else {
+        None
+    };
+    let outcome = match quick {
+        Some(outcome) => outcome,
+        None => {
+            let finish = |interrupt: Interrupt<'_>| match companion {
+                Some(send) => send.finish_with(task, interrupt),
+                None => task.finish(interrupt),
+            };
+            interruptibly(py, finish).inspect_err(|_| drop(plan.mark_written(py)))?
+        }
     };
     handle::reap(py);
-    plan.finish(py, outcome.map_err(|error| raise_after_wait(py, error))?)
+    if !outcome
+        .as_ref()
+        .is_err_and(|error| error.kind() == ErrorKind::Mismatch)
+    {
+        plan.mark_written(py)?;
+    }
+    match outcome {
+        Ok(outcome) => plan.finish(py, outcome),
+        Err(error) => Err(raise_after_wait(py, error)),
+    }
 }
 
 #[inline(always)]
@@ -101,7 +122,7 @@ fn kind_of(function: Function, arguments: &Arguments<'_, '_>, size: usize) -> Py
     })
 }
 
-#[inline]
+#[inline(always)]
 fn prepare(
     communicator: &Communicator,
     function: Function,
@@ -161,7 +182,7 @@ fn prepare(
     Ok(Ready {
         call,
         companion,
-        small: bytes <= SMALL,
+        bytes,
         is_async,
     })
 }
@@ -172,13 +193,13 @@ fn reject(
     communicator: &Arc<Communicator>,
     function: Function,
     arguments: &Arguments<'_, '_>,
-    error: &PyErr,
-) {
+    error: PyErr,
+) -> PyErr {
     let reason = format!("{} rejected its arguments: {error}", arguments.name());
     let messages: &[_] = match function {
         Function::Send | Function::Recv => &[function],
         Function::Sendrecv => &[Function::Send, Function::Recv],
-        _ => return communicator.reject(Kind::Barrier, &reason),
+        _ => &[Function::Barrier],
     };
     // A message with no valid peer and tag has no turn to take.
     for kind in messages
@@ -187,4 +208,5 @@ fn reject(
     {
         communicator.reject(kind, &reason);
     }
+    error
 }

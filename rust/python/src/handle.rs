@@ -1,20 +1,23 @@
 //! The handle of a non-blocking call, and what becomes of one that is dropped early.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::collections::VecDeque;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
-use alcoll_core::{Level, Outcome, Process, Request, Waited, lock, log, name_ranks};
+use alcoll_core::{Level, Outcome, Process, Request, Waited, lock, log, name_ranks, panic_text};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::sync::OnceLockExt;
+use pyo3::{PyTraverseError, PyVisit};
 use smallvec::SmallVec;
 
-use crate::errors::{CollectiveTimeout, interruptibly, raise_after_wait};
+use crate::errors::{BackendError, CollectiveTimeout, interruptibly, raise_after_wait};
 use crate::plan::Plan;
 
 /// Calls whose handles were dropped while they ran. Locked only with the GIL held.
-static ORPHANS: Mutex<Vec<Pending>> = Mutex::new(Vec::new());
+static ORPHANS: Mutex<VecDeque<Pending>> = Mutex::new(VecDeque::new());
 static HAS_ORPHANS: AtomicBool = AtomicBool::new(false);
 
 /// A call that runs in the background.
@@ -56,8 +59,11 @@ impl Pending {
         self.result.get_or_init_py_attached(py, || {
             let mut plan = lock(&self.plan).take().expect("a call is settled once");
             let outcome = self.outcome().map_err(Failure::Call)?;
-            plan.finish(py, outcome)
-                .map(Bound::unbind)
+            let result = catch_unwind(AssertUnwindSafe(|| {
+                plan.finish(py, outcome).map(Bound::unbind)
+            }));
+            result
+                .unwrap_or_else(|panic| Err(BackendError::new_err(panic_text(&*panic))))
                 .map_err(Failure::Python)
         })
     }
@@ -112,12 +118,13 @@ impl Handle {
 #[pymethods]
 impl Handle {
     /// Whether the call has ended, well or badly. `wait()` then returns at once.
-    fn done(&self, py: Python<'_>) -> bool {
+    fn done(&self, py: Python<'_>) -> PyResult<bool> {
         let done = self.pending().is_done();
         if done {
+            py.check_signals()?;
             self.pending().settle(py);
         }
-        done
+        Ok(done)
     }
 
     /// Return the call's result or raise its error.
@@ -150,6 +157,8 @@ impl Handle {
                 )));
             }
         }
+        // A signal that fired while the result was built would take its place for good.
+        py.check_signals()?;
         let result = pending.settle(py);
         pending.was_raised.store(true, Relaxed);
         reap(py);
@@ -158,6 +167,14 @@ impl Handle {
             Err(Failure::Call(error)) => Err(raise_after_wait(py, error.clone())),
             Err(Failure::Python(error)) => Err(error.clone_ref(py)),
         }
+    }
+
+    fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
+        visit.call(
+            self.0
+                .as_ref()
+                .and_then(|pending| pending.result.get()?.as_ref().ok()),
+        )
     }
 
     fn __repr__(&self) -> String {
@@ -176,7 +193,7 @@ impl Drop for Handle {
         if pending.is_done() && !pending.has_effects() {
             pending.report();
         } else {
-            lock(&ORPHANS).push(pending);
+            lock(&ORPHANS).push_back(pending);
             HAS_ORPHANS.store(true, Relaxed);
         }
     }
@@ -192,9 +209,20 @@ pub fn reap(py: Python<'_>) {
 
 #[cold]
 fn reap_ended(py: Python<'_>) {
-    let ended: Vec<_> = {
+    let ended = {
         let mut orphans = lock(&ORPHANS);
-        let ended = orphans.extract_if(.., |orphan| orphan.is_done()).collect();
+        // Calls mostly end in order, so a long list is searched in full only now and then.
+        static LOOKS: AtomicUsize = AtomicUsize::new(0);
+        let in_order = orphans.iter().take_while(|orphan| orphan.is_done()).count();
+        let mut ended: VecDeque<_> = orphans.drain(..in_order).collect();
+        if LOOKS
+            .fetch_add(1, Relaxed)
+            .is_multiple_of(1 + orphans.len() / 64)
+        {
+            let (mut done, running) = orphans.drain(..).partition(Pending::is_done);
+            ended.append(&mut done);
+            *orphans = running;
+        }
         HAS_ORPHANS.store(!orphans.is_empty(), Relaxed);
         ended
     };

@@ -98,6 +98,12 @@ impl Walker<'_> {
             ));
         }
         entries.sort_by(|a, b| a.0.cmp(&b.0));
+        if let Some(pair) = entries.windows(2).find(|pair| pair[0].0 == pair[1].0) {
+            return Err(PyValueError::new_err(format!(
+                "two dict keys both read {}, so ranks cannot pair them. Use strings or numbers as keys.",
+                pair[0].0
+            )));
+        }
         self.structure.push('{');
         let mut items = Vec::with_capacity(entries.len());
         for (text, position, key, value) in entries {

@@ -169,7 +169,21 @@ impl Plan {
 
     /// For a call that outlives its caller's frame.
     pub fn pin_storage(&mut self, py: Python<'_>) -> PyResult<()> {
+        // The tensor whose dtype a result takes may have another by the time of the wait.
+        if let Answer::Rows(_, origins) = &mut self.answer {
+            for origin in origins {
+                if let Origin::Torch(model) = origin {
+                    *model = model.call_method1(py, "new_empty", (0,))?;
+                }
+            }
+        }
         self.holdings.pin_storage(py)
+    }
+
+    /// For a call that has changed its outputs, or may have.
+    #[inline]
+    pub fn mark_written(&self, py: Python<'_>) -> PyResult<()> {
+        self.holdings.mark_written(py)
     }
 
     /// Whether finishing changes anything but the result.

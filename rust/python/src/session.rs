@@ -37,6 +37,8 @@ struct Session {
 static CURRENT: Mutex<Option<Arc<Session>>> = Mutex::new(None);
 static JOINING: Mutex<Option<(Process, ThreadId)>> = Mutex::new(None);
 static IMPORTED_IN: OnceLock<Process> = OnceLock::new();
+/// The place in the job of the process that imported alcoll. Its forks must not take it.
+static LAUNCHED_AS: Mutex<Option<String>> = Mutex::new(None);
 static HAS_TRIED: AtomicBool = AtomicBool::new(false);
 static EXITING: AtomicBool = AtomicBool::new(false);
 
@@ -49,6 +51,11 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(size, module)?)?;
     module.add_function(wrap_pyfunction!(local_rank, module)?)?;
     module.add_function(wrap_pyfunction!(local_size, module)?)?;
+    *lock(&LAUNCHED_AS) = identify()
+        .ok()
+        .filter(|identity| identity.size > 1)
+        .as_ref()
+        .map(place);
     let hook = wrap_pyfunction!(at_exit, module)?;
     module
         .py()
@@ -88,13 +95,18 @@ fn place(identity: &Identity) -> String {
     )
 }
 
-/// Whether an ancestor of this process has joined the job as the same rank.
+fn is_forked() -> bool {
+    IMPORTED_IN.get() != Some(&Process::current())
+}
+
+/// Whether an ancestor of this process is the rank that the environment names.
 fn is_bystander(identity: &Identity) -> bool {
     let inherited = lock(&CURRENT)
         .as_ref()
         .is_some_and(|session| place(&session.identity) == place(identity));
     let mark = std::env::var(JOINED).unwrap_or_default();
     inherited
+        || (is_forked() && *lock(&LAUNCHED_AS) == Some(place(identity)))
         || mark.split_once(':').is_some_and(|(pid, taken)| {
             taken == place(identity) && pid != std::process::id().to_string()
         })
@@ -223,6 +235,10 @@ fn init(py: Python<'_>, backend: Option<&str>, timeout: Option<f64>) -> PyResult
         .map(|seconds| timeout_from_seconds(seconds).ok_or_else(|| invalid(seconds)))
         .transpose()?;
     check_backend(backend)?;
+    // A program that forks to become a daemon says so by calling this in the child.
+    if is_forked() {
+        lock(&LAUNCHED_AS).take();
+    }
     let session = join(py, backend, timeout)?;
     timeout.inspect(|&timeout| session.world.set_timeout(timeout));
     Ok(())
@@ -290,9 +306,7 @@ fn ask(py: Python<'_>, question: fn(&Identity) -> usize) -> PyResult<usize> {
         return Ok(answer);
     }
     let identity = identify()?;
-    let first = !HAS_TRIED.load(Relaxed)
-        && !EXITING.load(Relaxed)
-        && IMPORTED_IN.get() == Some(&Process::current());
+    let first = !HAS_TRIED.load(Relaxed) && !EXITING.load(Relaxed) && !is_forked();
     if first && !is_bystander(&identity) {
         join(py, None, None)?;
     }

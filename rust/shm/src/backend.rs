@@ -24,7 +24,8 @@ pub(crate) struct Shm {
 }
 
 impl Shm {
-    pub fn new(group: Group, fit: Fit, pids: Vec<i32>, direct: bool) -> Self {
+    pub fn new(mut group: Group, fit: Fit, pids: Vec<i32>, direct: bool) -> Self {
+        group.looks = if fit == Fit::Roomy { 16 } else { 0 };
         Self {
             mailbox: Mailbox::new(group.size),
             group,

@@ -118,7 +118,7 @@ impl Fit {
 
     pub fn patience(self) -> Patience {
         let (spin, yielding) = match self {
-            Self::Roomy => (20, 1000),
+            Self::Roomy => (50, 1000),
             Self::Crowded => (0, 200),
             Self::Throttled => (0, 0),
         };

@@ -4,6 +4,7 @@
 //! [`sync`](Group::sync). Rounds use two sets of areas in turn. A rank that stages in round k + 2
 //! has seen all ranks post in round k + 1, so none still reads round k.
 
+use std::cell::UnsafeCell;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering::Relaxed, Ordering::SeqCst, fence};
 
@@ -16,6 +17,9 @@ use crate::segment::{AREA, FIRST_STEP, Flag, INLINE, Segment};
 /// Peers whose locks one audit tests. At 20 audits a second that covers the most ranks in 1 s.
 const PROBES_PER_AUDIT: usize = 64;
 
+/// The inline bytes in the flag's own cache line.
+const FIRST_LINE: usize = INLINE - 64;
+
 pub struct Group {
     pub segment: Arc<Segment>,
     pub rank: usize,
@@ -23,13 +27,24 @@ pub struct Group {
     /// Where the doorbells are, and each rank's number there.
     pub world: Arc<Segment>,
     pub world_ranks: Vec<usize>,
+    /// How often one poll looks again at a missing flag, which is quicker than another poll.
+    pub looks: u32,
     // Only the running collective uses these; they are atomic so that it may change threads.
     step: AtomicU32,
     round: AtomicUsize,
     staged: AtomicUsize,
     rotation: [AtomicUsize; 2],
     next_probe: AtomicUsize,
+    draft: Draft,
 }
+
+/// An inline payload until it is posted. Peers poll the flag's cache line, and would take it away
+/// between two writes that were further apart.
+#[repr(align(64))]
+struct Draft(UnsafeCell<[u8; INLINE]>);
+
+// SAFETY: only the running collective uses it.
+unsafe impl Sync for Draft {}
 
 impl Board for Group {
     #[inline]
@@ -64,11 +79,13 @@ impl Group {
             size,
             world,
             world_ranks,
+            looks: 0,
             step,
             round,
             staged,
             rotation,
             next_probe,
+            draft: Draft([0; INLINE].into()),
         }
     }
 
@@ -110,11 +127,7 @@ impl Group {
             .store(self.round.load(Relaxed).wrapping_add(1), Relaxed);
         self.staged.store(len, Relaxed);
         match len {
-            ..=INLINE => self
-                .line(self.rank, self.step.load(Relaxed).wrapping_add(1))
-                .inline
-                .get()
-                .cast(),
+            ..=INLINE => self.draft.0.get().cast(),
             _ => self.area(self.rank),
         }
     }
@@ -156,7 +169,20 @@ impl Group {
         let step = self.step.load(Relaxed).wrapping_add(1);
         self.step.store(step, Relaxed);
         let line = self.line(self.rank, step);
-        line.len.store(self.staged.load(Relaxed) as u32, Relaxed);
+        let len = self.staged.load(Relaxed);
+        // SAFETY: peers are done with this flag's last payload, and nothing else uses the draft.
+        unsafe {
+            let (from, to) = (
+                self.draft.0.get().cast::<u8>(),
+                line.inline.get().cast::<u8>(),
+            );
+            match len {
+                1..=FIRST_LINE => to.copy_from_nonoverlapping(from, FIRST_LINE),
+                _ if (1..=INLINE).contains(&len) => to.copy_from_nonoverlapping(from, INLINE),
+                _ => (),
+            }
+        }
+        line.len.store(len as u32, Relaxed);
         line.fingerprint.store(word, Relaxed);
         Board::post(self, self.rank, step);
     }
@@ -181,8 +207,16 @@ impl Group {
             // A rank that left after this step saw every flag, so we see them too. If one is
             // missing, whoever is out did not finish the step.
             let trouble = self.segment.has_trouble();
-            while posted < self.size && self.has_posted(posted, step) {
-                posted += 1;
+            let mut looks = self.looks;
+            while posted < self.size {
+                if posted == self.rank || self.has_posted(posted, step) {
+                    posted += 1;
+                } else if looks > 0 {
+                    looks -= 1;
+                    std::hint::spin_loop();
+                } else {
+                    break;
+                }
             }
             if posted == self.size {
                 Some(Ok(()))

@@ -8,6 +8,7 @@ mod group;
 mod mailbox;
 mod meeting;
 mod movement;
+mod pacing;
 mod protocol;
 mod reduction;
 mod roster;

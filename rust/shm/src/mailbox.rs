@@ -3,7 +3,7 @@
 //! A receive reads its message straight from the ring. Messages that are in its way, and those
 //! whose senders would otherwise stay blocked, are parked in this process's own memory.
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 use std::ops::Range;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed, Ordering::SeqCst, fence};
@@ -19,6 +19,8 @@ const UNASKED: usize = 64 << 20;
 /// The most that one poll moves, so that the writer's copy overlaps the reader's.
 const BURST: usize = 64 << 10;
 
+const PARKS_PER_POLL: usize = 16;
+
 const ENVELOPE: usize = size_of::<Envelope>();
 
 /// This rank's side of the two rings that it shares with one peer.
@@ -27,8 +29,30 @@ pub struct Channel {
     /// Set while a message is going out, and while a receive is reading its own from the ring.
     sending: AtomicBool,
     receiving: AtomicBool,
-    /// In order of arrival. Only the last can be incomplete.
-    parked: Mutex<VecDeque<Parked>>,
+    /// Set when a receive ended in the middle of its message, so the ring makes no more sense.
+    torn: AtomicBool,
+    parked: Mutex<Parking>,
+}
+
+#[derive(Default)]
+struct Parking {
+    /// By tag, in order of arrival.
+    complete: HashMap<u64, VecDeque<Parked>>,
+    /// The message whose rest is next in the ring.
+    arriving: Option<Parked>,
+}
+
+impl Parking {
+    fn take(&mut self, tag: u64) -> Option<Parked> {
+        let Some(messages) = self.complete.get_mut(&tag) else {
+            return self.arriving.take_if(|message| message.envelope.tag == tag);
+        };
+        let message = messages.pop_front();
+        if messages.is_empty() {
+            self.complete.remove(&tag);
+        }
+        message
+    }
 }
 
 struct Parked {
@@ -138,7 +162,11 @@ impl Shm {
             let (cursors, bytes, capacity) = group.segment.ring(group.rank, to);
             let (mut position, space) = cursors.space(capacity);
             let head = if sent.is_none() { ENVELOPE } else { 0 };
-            if space < head.max(1) || group.segment.is_out(to) {
+            if group.segment.is_out(to) {
+                return Ok(Step::Blocked);
+            } else if space < head.max(1) {
+                // The peer may be stuck in a send of its own.
+                self.take_unasked(to);
                 return Ok(Step::Blocked);
             }
             // SAFETY: the runs are free ring memory, and an envelope has no padding.
@@ -215,15 +243,15 @@ impl Shm {
     fn park(
         &self,
         from: usize,
-        parked: &mut VecDeque<Parked>,
+        parked: &mut Parking,
         admit: impl Fn(&Envelope) -> bool,
     ) -> Result<bool> {
         let mut skip = 0;
-        if parked.back().is_none_or(Parked::is_complete) {
+        if parked.arriving.is_none() {
             let Some(envelope) = self.peek(from).filter(admit) else {
                 return Ok(false);
             };
-            parked.push_back(Parked {
+            parked.arriving = Some(Parked {
                 envelope,
                 data: Block::new(envelope.bytes as usize)?,
                 filled: 0,
@@ -233,13 +261,36 @@ impl Shm {
                 .fetch_add(ENVELOPE + envelope.bytes as usize, Relaxed);
             skip = ENVELOPE;
         }
-        let last = parked.back_mut().expect("just checked");
+        let last = parked.arriving.as_mut().expect("just checked");
         let (before, size) = (last.filled, last.data.size());
         // SAFETY: the block outlives this statement.
         last.filled = self.drain(from, skip, before..size, &unsafe {
             Buffer::of_block(&last.data, 0..size)
         });
-        Ok(skip > 0 || last.filled > before)
+        let moved = skip > 0 || last.filled > before;
+        if let Some(message) = parked.arriving.take_if(|message| message.is_complete()) {
+            parked
+                .complete
+                .entry(message.envelope.tag)
+                .or_default()
+                .push_back(message);
+        }
+        Ok(moved)
+    }
+
+    /// Parks what `from` has sent, within the budget. Tells whether anything moved.
+    fn take_unasked(&self, from: usize) -> bool {
+        let channel = &self.mailbox.channels[from];
+        let admit = |envelope: &Envelope| {
+            self.mailbox.parked_bytes.load(Relaxed) + envelope.bytes as usize <= UNASKED
+        };
+        let mut parked = lock(&channel.parked);
+        let free = !channel.receiving.load(SeqCst) && !channel.torn.load(SeqCst);
+        // Without the memory to park a message, it waits for its receive.
+        free && (0..PARKS_PER_POLL)
+            .take_while(|_| self.park(from, &mut parked, admit).unwrap_or(false))
+            .count()
+            > 0
     }
 
     async fn receive_message(
@@ -249,7 +300,10 @@ impl Shm {
         into: &Buffer,
     ) -> Result<Envelope> {
         let Channel {
-            receiving, parked, ..
+            receiving,
+            torn,
+            parked,
+            ..
         } = &self.mailbox.channels[from];
         let claim = || {
             receiving.store(true, SeqCst);
@@ -257,10 +311,7 @@ impl Shm {
         };
         let find = || {
             let mut parked = lock(parked);
-            let found = parked
-                .iter()
-                .position(|message| message.envelope.tag == expected.tag);
-            if let Some(message) = found.and_then(|index| parked.remove(index)) {
+            if let Some(message) = parked.take(expected.tag) {
                 self.mailbox
                     .parked_bytes
                     .fetch_sub(ENVELOPE + message.data.size(), Relaxed);
@@ -271,14 +322,12 @@ impl Shm {
                 )));
             } else if receiving.load(SeqCst) {
                 return Ok(Step::Busy);
+            } else if torn.load(SeqCst) {
+                return Ok(Step::Blocked);
             } else if self.park(from, &mut parked, |envelope| envelope.tag != expected.tag)? {
                 return Ok(Step::Moved);
             }
-            let next = parked
-                .back()
-                .is_none_or(Parked::is_complete)
-                .then(|| self.peek(from))
-                .flatten();
+            let next = parked.arriving.is_none().then(|| self.peek(from)).flatten();
             Ok(match next {
                 Some(envelope) if envelope.tag == expected.tag => {
                     Step::Done((envelope, Some(claim()), None))
@@ -311,7 +360,8 @@ impl Shm {
                     _ => Step::Blocked,
                 })
             })
-            .await?;
+            .await
+            .inspect_err(|_| torn.store(true, SeqCst))?;
         }
         Ok(envelope)
     }
@@ -332,16 +382,9 @@ impl Transport for Shm {
     }
 
     fn relieve(&self) -> bool {
-        let admit = |envelope: &Envelope| {
-            self.mailbox.parked_bytes.load(Relaxed) + envelope.bytes as usize <= UNASKED
-        };
-        let mut moved = false;
-        for (from, channel) in self.mailbox.channels.iter().enumerate() {
-            let mut parked = lock(&channel.parked);
-            // Without the memory to park a message, it waits for its receive.
-            moved |= !channel.receiving.load(SeqCst)
-                && self.park(from, &mut parked, admit).unwrap_or(false);
-        }
-        moved
+        (0..self.group.size)
+            .filter(|&from| self.take_unasked(from))
+            .count()
+            > 0
     }
 }

@@ -3,15 +3,18 @@
 //! - **eager**: a small message rides along with the first step;
 //! - **direct**: the first step carries addresses, receivers read the sender's memory, and a
 //!   second step lets the sender go;
-//! - **staged**: where direct reads are denied, a chunk at each step, so that the sender's copy
-//!   of one chunk overlaps the receivers' copies of the one before.
+//! - **staged**: where direct reads are denied, and in a huge broadcast, a chunk at each step, so
+//!   that the sender's copy of one chunk overlaps the receivers' copies of the one before.
 
 use std::slice;
 use std::sync::atomic::{Ordering::Relaxed, Ordering::SeqCst, fence};
 
-use alcoll_core::{Buffer, NOTE_LIMIT, Receiver, Result, STRIDE, Sends, Stamp, turn};
+use alcoll_core::{
+    BEYOND_CACHE, Buffer, NOTE_LIMIT, PerRank, Receiver, Result, STRIDE, Sends, Stamp, Stores, turn,
+};
 use smallvec::SmallVec;
 
+use crate::pacing::Pacing;
 use crate::segment::AREA;
 use crate::{Shm, direct};
 
@@ -82,7 +85,7 @@ impl Shm {
     }
 
     #[inline]
-    fn offer(&self, note: &[u8], outbound: Outbound<'_>) {
+    fn offer(&self, note: &[u8], outbound: Outbound<'_>, prefer_staged: bool) {
         let (mut lanes, mut longest, mut most_pieces) = (0, 0, 0);
         for lane in self.lanes(outbound) {
             (lanes, longest, most_pieces) = (
@@ -95,7 +98,8 @@ impl Shm {
         let fits = |slot: usize| head + lanes * slot <= AREA;
         let route = if longest <= EAGER && fits(longest) {
             Route::EAGER
-        } else if self.direct.load(Relaxed)
+        } else if !prefer_staged
+            && self.direct.load(Relaxed)
             && most_pieces <= (longest / DIRECT_PIECE).min(u16::MAX.into())
             && fits(8 * most_pieces)
         {
@@ -195,7 +199,8 @@ impl Shm {
             each: false,
         };
         let inbound = |from| (from == root && !is_root).then_some(buffer);
-        self.offer(&[], outbound);
+        // An otherwise idle root can take half the work, and receivers can stream to memory.
+        self.offer(&[], outbound, buffer.len() >= BEYOND_CACHE);
         self.group.agree(stamp).await?;
         if self.take_eager(root..root + 1, inbound) {
             return Box::pin(self.move_bulk(outbound, &inbound, None)).await;
@@ -223,13 +228,15 @@ impl Shm {
             buffers,
             each: matches!(sends, Sends::ToEach(_)),
         };
-        self.offer(note, outbound);
+        self.offer(note, outbound, false);
         self.group.agree(stamp).await?;
-        let places = receiver.place(
-            &(0..size)
-                .map(|from| self.offer_of(from).1)
-                .collect::<SmallVec<[_; 8]>>(),
-        )?;
+        let (mut notes, mut places) = (SmallVec::<[_; 8]>::new(), PerRank::new());
+        for from in 0..size {
+            notes.push(self.offer_of(from).1);
+            places.push(Buffer::default());
+        }
+        receiver.place(&notes, &mut places)?;
+        drop(notes);
         let inbound =
             |from: usize| Some(&places[from]).filter(|into| from != rank && !into.is_empty());
         let own = own.map(|from| (from, &places[rank]));
@@ -288,6 +295,7 @@ impl Shm {
         let rounds = (0..group.size)
             .filter(is_staged)
             .map(|rank| offers[rank].longest.div_ceil(width(&offers[rank])));
+        let mut pacing = Pacing::new(offers[group.rank].longest);
         for round in 0..rounds.max().unwrap_or(0) {
             {
                 let width = width(&offers[group.rank]);
@@ -296,11 +304,15 @@ impl Shm {
                 } else {
                     0
                 };
-                let start = group.stage(lanes * width);
+                let (start, stores) = (group.stage(lanes * width), pacing.stores(round));
                 for (index, lane) in self.lanes(outbound).take(lanes).enumerate() {
                     // SAFETY: the lane lies in what `stage` gave.
                     unsafe {
-                        lane.read(round * width..(round + 1) * width, start.add(index * width))
+                        lane.read_with(
+                            stores,
+                            round * width..(round + 1) * width,
+                            start.add(index * width),
+                        )
                     };
                 }
             }
@@ -320,7 +332,13 @@ impl Shm {
                 );
                 let data = &group.payload(from)[lane * width..][..width];
                 // SAFETY: `data` is shared memory of the range's length.
-                unsafe { into.write(round * width..(round + 1) * width, data.as_ptr()) };
+                unsafe {
+                    into.write_with(
+                        Stores::for_result(into.len()),
+                        round * width..(round + 1) * width,
+                        data.as_ptr(),
+                    )
+                };
             }
             group.rotate();
             turn::pause().await;

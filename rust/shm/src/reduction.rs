@@ -13,12 +13,12 @@ use crate::cores::Fit;
 use crate::segment::{AREA, INLINE};
 
 /// Up to here an allreduce takes one step. A step costs less than a cache miss on a core of one's
-/// own, and context switches on a shared one.
+/// own, and context switches on a shared one. Two ranks move no more bytes in one step than in two.
 const ONE_STEP: usize = 1 << 10;
-const ONE_STEP_CROWDED: usize = 16 << 10;
+const ONE_STEP_CROWDED_OR_PAIR: usize = 32 << 10;
 
-/// What a rank reduces in one round: small enough to stay in its L2 cache with the operands.
-const SLICE: usize = 128 << 10;
+/// What a rank reduces in one round: small enough to stay in its caches between the steps.
+const SLICE: usize = 256 << 10;
 
 const LINE: usize = 64;
 
@@ -84,10 +84,10 @@ impl Shm {
 
     pub(crate) fn is_small(&self, bytes: usize) -> bool {
         bytes
-            <= if self.fit == Fit::Roomy {
+            <= if self.fit == Fit::Roomy && self.group.size > 2 {
                 ONE_STEP
             } else {
-                ONE_STEP_CROWDED
+                ONE_STEP_CROWDED_OR_PAIR
             }
     }
 

@@ -109,6 +109,13 @@ pub fn take_capsule(capsule: &Bound<'_, PyCapsule>) -> PyResult<(Tensor, bool)> 
     }
 }
 
+#[cold]
+pub fn no_memory(tensor: &Tensor) -> PyErr {
+    PyTypeError::new_err(format!(
+        "{tensor} has no memory: it is a fake tensor, or its storage was freed. Pass a real one."
+    ))
+}
+
 impl DLTensor {
     /// # Safety
     /// A producer must have filled this in, and its memory must outlast the call that takes it.
@@ -150,9 +157,7 @@ impl DLTensor {
             )
         };
         if self.data.is_null() && tensor.bytes() > 0 {
-            return Err(PyTypeError::new_err(format!(
-                "{tensor} has no memory: it is a fake tensor, or its storage was freed. Pass a real one."
-            )));
+            return Err(no_memory(&tensor));
         }
         Ok(tensor)
     }

@@ -35,6 +35,8 @@ pub enum Access {
 pub struct Holdings {
     objects: SmallVec<[Py<PyAny>; 2]>,
     blocks: Vec<Block>,
+    /// The torch tensors that the call writes.
+    written: SmallVec<[Py<PyAny>; 1]>,
     /// To call once the results are there: they assign variables.
     commits: Vec<Py<PyAny>>,
 }
@@ -174,6 +176,16 @@ impl Holdings {
             }
         }
         Ok(())
+    }
+
+    /// Tells autograd of the call's writes.
+    #[inline]
+    pub fn mark_written(&self, py: Python<'_>) -> PyResult<()> {
+        if self.written.is_empty() {
+            Ok(())
+        } else {
+            torch::mark_written(py, &self.written)
+        }
     }
 
     pub fn has_commits(&self) -> bool {

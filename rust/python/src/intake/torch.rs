@@ -94,6 +94,10 @@ impl Api {
             adapters(py)?.call_method1(intern!(py, "check_torch_subclass"), (object,))?;
         }
         let mut tensor = self.describe(object, holdings)?;
+        // A view of freed storage has its offset for an address, and real addresses are rarely so low.
+        if tensor.data().addr() < 1 << 40 && tensor.bytes() > 0 {
+            refuse_freed(object, &tensor)?;
+        }
         let ask = |question: &Py<PyAny>| question.bind(py).call1((object,))?.is_truthy();
         // Only a complex type can be conjugated, but not every one is a number to us.
         let is_real = tensor
@@ -114,7 +118,7 @@ impl Api {
             tensor.set_encoding(encoding);
         }
         if writes {
-            self.increment_version.bind(py).call1(((object,),))?;
+            holdings.written.push(object.clone().unbind());
         }
         Ok((tensor, Origin::Torch(object.clone().unbind())))
     }
@@ -141,6 +145,26 @@ impl Api {
             }
         }
     }
+}
+
+/// Tells autograd that `tensors` have changed.
+#[inline]
+pub fn mark_written(py: Python<'_>, tensors: &[Py<PyAny>]) -> PyResult<()> {
+    let api = API.get(py).expect("tensors exist, so torch is imported");
+    api.increment_version
+        .bind(py)
+        .call1((PyTuple::new(py, tensors)?,))
+        .map(drop)
+}
+
+fn refuse_freed(object: &Bound<'_, PyAny>, tensor: &Tensor) -> PyResult<()> {
+    let offset: usize = object
+        .call_method0(intern!(object.py(), "storage_offset"))?
+        .extract()?;
+    if offset * tensor.element().size() == tensor.data().addr() {
+        return Err(dlpack::no_memory(tensor));
+    }
+    Ok(())
 }
 
 #[cold]
