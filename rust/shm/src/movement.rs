@@ -14,12 +14,16 @@ use alcoll_core::{
 };
 use smallvec::SmallVec;
 
+use crate::cores::Fit;
 use crate::pacing::Pacing;
 use crate::segment::AREA;
 use crate::{Shm, direct};
 
 /// Up to this size two copies cost less than a system call and a second step.
 const EAGER: usize = 32 << 10;
+
+/// The same where each step costs every rank a context switch.
+const EAGER_CROWDED: usize = 512 << 10;
 
 /// The kernel pins each piece's pages, which pays only if pieces are this long on average.
 const DIRECT_PIECE: usize = 4 << 10;
@@ -96,7 +100,12 @@ impl Shm {
         }
         let head = size_of::<Offer>() + note.len();
         let fits = |slot: usize| head + lanes * slot <= AREA;
-        let route = if longest <= EAGER && fits(longest) {
+        let eager = if self.fit == Fit::Roomy {
+            EAGER
+        } else {
+            EAGER_CROWDED
+        };
+        let route = if longest <= eager && fits(longest) {
             Route::EAGER
         } else if !prefer_staged
             && self.direct.load(Relaxed)
