@@ -1,0 +1,38 @@
+/* The NCCL plugin: versions, and the devices as its own cudart sees them. */
+#include <nccl.h>
+
+#include "../common/cudart.h"
+
+using namespace alcoll;
+
+namespace {
+
+alcoll_status versions(alcoll_versions *out) {
+    *out = alcoll_versions{};
+    out->built = NCCL_VERSION_CODE;
+    out->driver = driver_version();
+    if (const ncclResult_t code = ncclGetVersion(&out->running))
+        return fail(ALCOLL_FAILED, "ncclGetVersion: %s", ncclGetErrorString(code));
+    /* The code gained a digit in NCCL 2.9. */
+    const int code = out->running, scale = code < 10000 ? 1000 : 10000;
+    std::snprintf(out->text, sizeof out->text, "NCCL %d.%d.%d", code / scale, code % scale / 100,
+                  code % 100);
+    return ALCOLL_OK;
+}
+
+alcoll_plugin table() {
+    alcoll_plugin plugin{};
+    plugin.abi_version = ALCOLL_ABI_VERSION;
+    plugin.last_error = last_error;
+    plugin.versions = versions;
+    plugin.device_count = device_count;
+    plugin.device = device;
+    return plugin;
+}
+
+} // namespace
+
+const alcoll_plugin *alcoll_plugin_entry(void) {
+    static const alcoll_plugin plugin = table();
+    return &plugin;
+}
