@@ -13,6 +13,7 @@
 //! # Ok::<(), alcoll_build::Failure>(())
 //! ```
 
+mod compile;
 mod explain;
 mod failure;
 pub mod host;
@@ -20,10 +21,13 @@ pub mod plan;
 mod planner;
 pub mod probe;
 pub mod settings;
+mod verify;
 
+pub use compile::{PLAN_FILE, build, build_script, compile};
 pub use failure::Failure;
 pub use host::{Host, RealHost};
 pub use plan::Plan;
 pub use planner::plan;
 pub use probe::{Facts, probe};
 pub use settings::Settings;
+pub use verify::verify;
