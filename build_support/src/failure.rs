@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use crate::explain::tried_lines;
 use crate::plan::Attempt;
 
 /// Why the build cannot go on. It prints as the cause, the places tried, and the remedy.
@@ -28,7 +29,11 @@ impl Failure {
 
 impl fmt::Display for Failure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}\n{}", self.cause, self.remedy)
+        writeln!(f, "{}", self.cause)?;
+        for line in tried_lines(self.tried.iter()) {
+            writeln!(f, "  {line}")?;
+        }
+        f.write_str(&self.remedy)
     }
 }
 

@@ -22,6 +22,7 @@ mod planner;
 pub mod probe;
 pub mod settings;
 mod verify;
+mod version;
 
 pub use compile::{PLAN_FILE, build, build_script, compile};
 pub use failure::Failure;
@@ -31,3 +32,4 @@ pub use planner::plan;
 pub use probe::{Facts, probe};
 pub use settings::Settings;
 pub use verify::verify;
+pub use version::Version;

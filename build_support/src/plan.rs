@@ -131,6 +131,20 @@ pub struct Attempt {
     pub rejected: Option<String>,
 }
 
+impl Attempt {
+    /// The rejection of a place that has no trace of the component.
+    pub const ABSENT: &str = "nothing of it is there";
+
+    /// Whether the place has no trace of the component.
+    pub fn is_absent(&self) -> bool {
+        self.rejected.as_deref() == Some(Self::ABSENT)
+    }
+
+    pub(crate) fn label(&self) -> String {
+        format!("{} ({})", self.place, self.origin)
+    }
+}
+
 /// A plugin that can be built.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]

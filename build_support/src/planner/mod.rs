@@ -1,8 +1,20 @@
-//! From facts and settings to a plan.
+//! From facts and settings to a plan. Nothing here touches the machine.
+
+mod cuda;
+mod draft;
+mod mpi;
+mod nccl;
+mod oneapi;
 
 use crate::{Facts, Failure, Plan, Settings};
+use draft::Draft;
 
 /// Decides what to build. It fails only where something that the user asked for cannot be had.
-pub fn plan(_facts: &Facts, _settings: &Settings) -> Result<Plan, Failure> {
-    Ok(Plan::default())
+pub fn plan(facts: &Facts, settings: &Settings) -> Result<Plan, Failure> {
+    let mut draft = Draft::new(facts, settings);
+    let cuda = cuda::plan(&mut draft)?;
+    nccl::plan(&mut draft, cuda.as_ref())?;
+    mpi::plan(&mut draft)?;
+    oneapi::plan(&mut draft)?;
+    Ok(draft.plan)
 }

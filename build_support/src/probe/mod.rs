@@ -1,12 +1,171 @@
-//! What the machine has.
+//! What the machine has. Probes report every installation that they find and choose none.
 
+mod compilers;
+mod cuda;
+mod driver;
+mod environments;
+mod header;
+mod library;
+mod mkl;
+mod mpi;
+mod nccl;
+mod oneapi;
+mod survey;
+mod wrapper;
+
+use std::path::PathBuf;
+
+pub use compilers::Compilers;
+pub use cuda::Toolkit;
+pub use driver::Driver;
+pub use library::SharedLibrary;
+pub use mkl::Mkl;
+pub use mpi::{Mpi, MpiFamily};
+pub use nccl::{Nccl, NcclBuild};
+pub use oneapi::{OneCcl, SyclCompiler};
+
+use crate::plan::Consulted;
+use crate::settings::Want;
 use crate::{Host, Settings};
+use environments::Environments;
+use survey::Survey;
 
-/// What the probes found.
-#[derive(Clone, Debug, Default)]
-pub struct Facts {}
+/// What the probes found. Each list is in order of preference.
+#[derive(Clone, Debug)]
+pub struct Facts {
+    /// CUDA toolkits.
+    pub cuda: Vec<Finding<Toolkit>>,
+    /// NVIDIA's driver, and the stubs that pass for it.
+    pub driver: Driver,
+    /// Installations of NCCL.
+    pub nccl: Vec<Finding<Nccl>>,
+    /// Installations of MPI.
+    pub mpi: Vec<Finding<Mpi>>,
+    /// Intel's compilers.
+    pub sycl: Vec<Finding<SyclCompiler>>,
+    /// Installations of oneCCL.
+    pub oneccl: Vec<Finding<OneCcl>>,
+    /// Installations of oneMKL.
+    pub mkl: Vec<Finding<Mkl>>,
+    /// The compilers that the installations above call for.
+    pub compilers: Compilers,
+    /// Folders that the dynamic loader searches by itself.
+    pub system_lib_dirs: Vec<PathBuf>,
+    /// Build environments, which the installer removes after the build.
+    pub temporary: Vec<PathBuf>,
+    /// What the probes read.
+    pub consulted: Consulted,
+}
+
+/// A path worth looking at.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Place {
+    /// The path, or a name that could not be turned into one.
+    pub path: PathBuf,
+    /// What pointed there.
+    pub origin: &'static str,
+}
+
+impl Place {
+    fn new(path: impl Into<PathBuf>, origin: &'static str) -> Self {
+        let path = path.into();
+        Self { path, origin }
+    }
+
+    fn join(&self, path: &str) -> Self {
+        Self::new(self.path.join(path), self.origin)
+    }
+
+    fn holds<T>(self, found: Result<T, Rejection>) -> Finding<T> {
+        Finding { place: self, found }
+    }
+}
+
+/// What one place holds.
+#[derive(Clone, Debug)]
+pub struct Finding<T> {
+    /// Where the probe looked.
+    pub place: Place,
+    /// The installation, or why there is none.
+    pub found: Result<T, Rejection>,
+}
+
+/// Why a place holds no usable installation.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Rejection {
+    /// There is no trace of one.
+    Absent,
+    /// There is one, with this fault.
+    Faulty(String),
+}
+
+impl<T: Into<String>> From<T> for Rejection {
+    fn from(fault: T) -> Self {
+        Self::Faulty(fault.into())
+    }
+}
+
+/// The sound installations among `findings`.
+pub fn usable<T>(findings: &[Finding<T>]) -> impl Iterator<Item = &T> {
+    findings.iter().filter_map(|one| one.found.as_ref().ok())
+}
+
+/// Drops each finding that repeats an earlier one: the same place, or an installation that has the
+/// same `key`.
+fn distinct<T, K: PartialEq>(findings: Vec<Finding<T>>, key: impl Fn(&T) -> K) -> Vec<Finding<T>> {
+    let mut kept: Vec<Finding<T>> = Vec::new();
+    for new in findings {
+        let repeats = |old: &Finding<T>| match (&old.found, &new.found) {
+            (Ok(old), Ok(new)) => key(old) == key(new),
+            (Err(a), Err(b)) => a == b && old.place.path == new.place.path,
+            _ => false,
+        };
+        if !kept.iter().any(repeats) {
+            kept.push(new);
+        }
+    }
+    kept
+}
 
 /// Looks for every component that is not turned off.
-pub fn probe(_host: &dyn Host, _settings: &Settings) -> Facts {
-    Facts {}
+pub fn probe(host: &dyn Host, settings: &Settings) -> Facts {
+    fn unless_off<T>(want: &Want, probe: impl FnOnce() -> Vec<T>) -> Vec<T> {
+        match want {
+            Want::Off => Vec::new(),
+            _ => probe(),
+        }
+    }
+    fn any<T>(findings: &[Finding<T>]) -> bool {
+        usable(findings).next().is_some()
+    }
+
+    let survey = &Survey::new(host);
+    let envs = &Environments::find(survey);
+    let cuda = unless_off(&settings.cuda, || cuda::probe(survey, envs, settings));
+    let nccl = unless_off(&settings.nccl, || {
+        nccl::probe(survey, envs, settings, &cuda)
+    });
+    let mpi = unless_off(&settings.mpi, || mpi::probe(survey, envs, settings));
+    let sycl = unless_off(&settings.sycl, || oneapi::compilers(survey, envs));
+    let oneccl = unless_off(&settings.oneccl, || {
+        oneapi::oneccl(survey, envs, settings, &sycl)
+    });
+    let needs = compilers::Needs {
+        c: any(&mpi) || any(&oneccl),
+        cxx: any(&cuda) || any(&oneccl),
+        cmake: any(&sycl) || any(&oneccl),
+    };
+    Facts {
+        compilers: compilers::probe(survey, envs, &cuda, needs),
+        driver: driver::probe(survey, &cuda),
+        mkl: mkl::probe(survey, envs),
+        system_lib_dirs: survey.system_lib_dirs(),
+        temporary: envs.temporary.clone(),
+        consulted: survey.consulted(),
+        cuda,
+        nccl,
+        mpi,
+        sycl,
+        oneccl,
+    }
 }

@@ -1,0 +1,284 @@
+//! Chooses the toolkit, its host compiler, the form of its runtime and the architectures.
+
+use std::path::PathBuf;
+
+use super::draft::{Draft, Refusal, choose, forms, shared};
+use super::nccl;
+use crate::plan::{
+    Architecture, Compiler, CompilerFamily, ComponentName, LinkInput, Plugin, PluginName, Tool,
+};
+use crate::probe::{Driver, Toolkit, usable};
+use crate::settings::Link;
+use crate::{Failure, Settings, Version};
+
+const OLDEST: (u32, u32) = (11, 1);
+
+/// Machine code also runs on later GPUs of the same major version, so these cover V100 onwards.
+const BROAD_SET: [u32; 7] = [70, 75, 80, 86, 90, 100, 120];
+
+/// The oldest driver that runs each major version of CUDA.
+const OLDEST_DRIVERS: [(u32, u32); 3] = [(11, 450), (12, 525), (13, 580)];
+
+const INSTALL: &str = "Set ALCOLL_CUDA_HOME to a CUDA toolkit, or install one:\n  \
+    pip install 'cuda-toolkit[nvcc,cudart,crt,nvvm,cccl]==13.0.*'";
+
+/// A toolkit with all that is decided about it.
+pub(super) struct Cuda<'a> {
+    pub toolkit: &'a Toolkit,
+    host_compiler: &'a Compiler,
+    cudart: LinkInput,
+    architectures: Vec<Architecture>,
+}
+
+impl Cuda<'_> {
+    pub fn is_cudart_shared(&self) -> bool {
+        matches!(self.cudart, LinkInput::Shared { .. })
+    }
+
+    /// A plugin that nvcc compiles, with cudart once on its link line, after `first`.
+    pub fn plugin(&self, draft: &Draft, name: PluginName, first: Option<LinkInput>) -> Plugin {
+        let tool = Tool::Nvcc {
+            nvcc: self.toolkit.nvcc.clone(),
+            host_compiler: self.host_compiler.clone(),
+            architectures: self.architectures.clone(),
+        };
+        let mut plugin = draft.plugin(name, tool);
+        plugin.include_dirs.push(self.toolkit.include.clone());
+        plugin.link.extend(first);
+        plugin.link.push(self.cudart.clone());
+        if (plugin.link.iter()).any(|input| !matches!(input, LinkInput::Shared { .. })) {
+            // Separate libraries until glibc 2.34.
+            let system =
+                ["dl", "rt", "pthread"].map(|name| LinkInput::System { name: name.into() });
+            plugin.link.extend(system);
+        }
+        plugin
+    }
+}
+
+/// Why a sound toolkit cannot be used.
+struct Obstacle {
+    reason: String,
+    remedy: String,
+    /// The setting that the toolkit cannot honour, if one is to blame.
+    setting: Option<String>,
+}
+
+pub(super) fn plan<'a>(draft: &mut Draft<'a>) -> Result<Option<Cuda<'a>>, Failure> {
+    const NAME: ComponentName = ComponentName::Cuda;
+    if draft.is_off(NAME) {
+        return Ok(None);
+    }
+    let (facts, settings) = (draft.facts, draft.settings);
+    let fit = |toolkit: &'a Toolkit| fit(toolkit, &facts.compilers.cuda_hosts, settings);
+    // Where NCCL is a must, a toolkit that it suits is worth more than the first one.
+    let has_nccl = |t: &Toolkit| usable(&facts.nccl).any(|n| nccl::fit(n, t, settings).is_ok());
+    let follow_nccl =
+        settings.nccl.is_required() && usable(&facts.cuda).any(|t| fit(t).is_ok() && has_nccl(t));
+    let (chosen, tried) = choose(&facts.cuda, |toolkit| match fit(toolkit) {
+        Ok(_) if follow_nccl && !has_nccl(toolkit) => Err(format!(
+            "there is no NCCL for CUDA {}",
+            toolkit.version.major()
+        )),
+        fitted => fitted.map_err(|obstacle| obstacle.reason),
+    });
+
+    let Some(cuda) = chosen else {
+        let mut refusal = Refusal::after_search("CUDA toolkit", INSTALL, tried);
+        if let Some((toolkit, Err(obstacle))) = usable(&facts.cuda).next().map(|t| (t, fit(t))) {
+            refusal.reason = obstacle.reason;
+            refusal.remedy = obstacle.remedy;
+            refusal.version = Some(toolkit.version.to_string());
+            if let Some(setting) = obstacle.setting {
+                let cause = format!("{setting} cannot be met: {}.", refusal.reason);
+                return Err(Failure {
+                    cause,
+                    tried: refusal.tried,
+                    remedy: refusal.remedy,
+                });
+            }
+        } else if facts.driver.library.is_some() {
+            let text = "This machine has an NVIDIA driver, but CUDA support is not built";
+            draft
+                .plan
+                .warnings
+                .push(format!("{text}: {}.", refusal.reason));
+        }
+        return draft.refuse(NAME, refusal).map(|()| None);
+    };
+
+    let toolkit = cuda.toolkit;
+    let mut plugin = cuda.plugin(draft, PluginName::Cuda, None);
+    if let LinkInput::Shared { path, .. } = &cuda.cudart {
+        plugin.libraries.push(path.clone());
+    }
+    // Not the plugin's warning: the wheel may be meant for another machine.
+    draft
+        .plan
+        .warnings
+        .extend(old_driver(&facts.driver, toolkit));
+    draft.add(plugin);
+
+    let mut details = vec![
+        (
+            "cudart link",
+            if cuda.is_cudart_shared() {
+                "shared"
+            } else {
+                "static"
+            }
+            .to_owned(),
+        ),
+        (
+            "cudart forms",
+            forms(
+                toolkit.cudart_static.is_some(),
+                toolkit.cudart_shared.is_some(),
+            ),
+        ),
+        ("driver", describe(&facts.driver)),
+        ("home", toolkit.root.display().to_string()),
+    ];
+    if let Some(Err(why)) = facts
+        .compilers
+        .cuda_hosts
+        .first()
+        .map(|c| supported(toolkit, c))
+    {
+        details.push(("passed over", why));
+    }
+    draft.enable(NAME, Some(toolkit.version.to_string()), details, tried);
+    Ok(Some(cuda))
+}
+
+fn fit<'a>(
+    toolkit: &'a Toolkit,
+    hosts: &'a [Result<Compiler, String>],
+    settings: &Settings,
+) -> Result<Cuda<'a>, Obstacle> {
+    let version = &toolkit.version;
+    if version.release() < OLDEST {
+        return Err(Obstacle {
+            reason: format!("CUDA {version} is older than {}.{}", OLDEST.0, OLDEST.1),
+            remedy: INSTALL.to_owned(),
+            setting: None,
+        });
+    }
+    let verdicts = || hosts.iter().map(|host| supported(toolkit, host));
+    let host_compiler = verdicts().flatten().next().ok_or_else(|| {
+        let faults: Vec<String> = verdicts().filter_map(Result::err).collect();
+        let package = toolkit
+            .newest_gcc
+            .map_or("g++".into(), |major| format!("g++-{major}"));
+        Obstacle {
+            reason: format!("nvcc {version} has no host compiler: {}", faults.join("; ")),
+            remedy: format!(
+                "Set CUDAHOSTCXX to a C++ compiler that it supports, or install one:\n  \
+                 apt install {package}"
+            ),
+            setting: None,
+        }
+    })?;
+    Ok(Cuda {
+        toolkit,
+        host_compiler,
+        cudart: cudart(toolkit, settings)?,
+        architectures: architectures(toolkit, settings)?,
+    })
+}
+
+fn supported<'a>(
+    toolkit: &Toolkit,
+    host: &'a Result<Compiler, String>,
+) -> Result<&'a Compiler, String> {
+    let compiler = host.as_ref().map_err(String::clone)?;
+    let (name, newest) = match compiler.family {
+        CompilerFamily::Gcc => ("gcc", toolkit.newest_gcc),
+        CompilerFamily::Clang => ("clang", toolkit.newest_clang),
+        CompilerFamily::Nvidia => return Ok(compiler),
+        CompilerFamily::Intel | CompilerFamily::Other => {
+            return Err(format!("nvcc does not support {compiler}"));
+        }
+    };
+    let major = Version::parse(&compiler.version)
+        .unwrap_or_default()
+        .major();
+    match newest.filter(|&newest| major > newest) {
+        Some(newest) => Err(format!(
+            "{compiler} is past nvcc's limit of {name} {newest}"
+        )),
+        None => Ok(compiler),
+    }
+}
+
+fn cudart(toolkit: &Toolkit, settings: &Settings) -> Result<LinkInput, Obstacle> {
+    // Whole, because static NCCL has weak stand-ins for some of its functions.
+    let whole = |path: &PathBuf| LinkInput::WholeArchive { path: path.clone() };
+    let archive = toolkit.cudart_static.as_ref().map(whole);
+    let library = toolkit.cudart_shared.as_ref().map(shared);
+    let setting = settings.cudart_link.as_ref();
+    let (found, missing) = match setting.map(|setting| setting.value) {
+        Some(Link::Static) => (archive, "libcudart_static.a"),
+        Some(Link::Shared) => (library, "libcudart.so"),
+        None => (archive.or(library), "runtime library"),
+    };
+    found.ok_or_else(|| Obstacle {
+        reason: format!("CUDA {} has no {missing}", toolkit.version),
+        remedy: format!("Unset ALCOLL_CUDART_LINK, or use another toolkit. {INSTALL}"),
+        setting: setting.map(ToString::to_string),
+    })
+}
+
+fn architectures(toolkit: &Toolkit, settings: &Settings) -> Result<Vec<Architecture>, Obstacle> {
+    let known = &toolkit.architectures;
+    let Some(setting) = &settings.architectures else {
+        let mut numbers: Vec<u32> = BROAD_SET
+            .into_iter()
+            .filter(|n| known.contains(n))
+            .collect();
+        if numbers.is_empty() {
+            // Every nvcc from the oldest that is accepted knows these.
+            numbers = vec![75, 80, 86];
+        }
+        let newest = numbers[numbers.len() - 1];
+        let architecture = |number| Architecture {
+            number,
+            suffix: String::new(),
+            sass: true,
+            ptx: number == newest,
+        };
+        return Ok(numbers.into_iter().map(architecture).collect());
+    };
+    let unknown = |wanted: &&Architecture| !known.is_empty() && !known.contains(&wanted.number);
+    let Some(wanted) = setting.value.iter().find(unknown) else {
+        return Ok(setting.value.clone());
+    };
+    let valid: Vec<String> = known.iter().map(u32::to_string).collect();
+    Err(Obstacle {
+        reason: format!(
+            "nvcc {} cannot compile for sm_{}",
+            toolkit.version, wanted.number
+        ),
+        remedy: format!("Set ALCOLL_CUDA_ARCHS to some of {}.", valid.join(",")),
+        setting: Some(setting.to_string()),
+    })
+}
+
+fn old_driver(driver: &Driver, toolkit: &Toolkit) -> Option<String> {
+    let (cuda, found) = (toolkit.version.major(), driver.version.as_ref()?.major());
+    let &(_, oldest) = OLDEST_DRIVERS.iter().find(|(major, _)| *major == cuda)?;
+    (found < oldest).then(|| {
+        format!(
+            "CUDA {cuda} needs NVIDIA driver {oldest} or later, and the machine that built alcoll \
+             has {found}. To run there, update the driver or set ALCOLL_CUDA_HOME to an older toolkit."
+        )
+    })
+}
+
+fn describe(driver: &Driver) -> String {
+    match (&driver.library, driver.stub_dirs.first()) {
+        (Some(library), _) => library.display().to_string(),
+        (None, Some(dir)) => format!("none; libcuda.so.1 in {} is a stub", dir.display()),
+        (None, None) => "none; the build needs none".to_owned(),
+    }
+}

@@ -1,0 +1,198 @@
+//! Chooses icpx and oneCCL so that both use one SYCL runtime, and reports oneMKL.
+
+use std::path::PathBuf;
+
+use super::draft::{Draft, Refusal, choose, shared};
+use crate::Failure;
+use crate::plan::{ComponentName, PluginName, Tool};
+use crate::probe::{OneCcl, SyclCompiler, usable};
+
+const INSTALL_ICPX: &str = "Put icpx on PATH, or install it:\n  \
+    conda install -c conda-forge dpcpp_linux-64=2025.3.2";
+const INSTALL_ONECCL: &str = "Set ALCOLL_ONECCL_HOME to a oneCCL with its headers, or install one:\n  \
+    pip install oneccl-devel==2021.17.2";
+const MATCH_VERSIONS: &str = "Build for host memory only with ALCOLL_SYCL=off, or install icpx and \
+    oneCCL of one oneAPI release:\n  \
+    conda install -c conda-forge dpcpp_linux-64=2025.3.2\n  \
+    pip install oneccl-devel==2021.17.2";
+const INSTALL_CMAKE: &str = "Install CMake:\n  pip install cmake";
+const INSTALL_CXX: &str =
+    "Set CC and CXX to working compilers, or install them:\n  apt install g++";
+const INSTALL_MKL: &str = "alcoll does not need it. For a framework that does:\n  pip install mkl";
+
+pub(super) fn plan(draft: &mut Draft) -> Result<(), Failure> {
+    let sycl = plan_sycl(draft)?;
+    plan_oneccl(draft, sycl)?;
+    report_mkl(draft)
+}
+
+fn plan_sycl<'a>(draft: &mut Draft<'a>) -> Result<Option<&'a SyclCompiler>, Failure> {
+    const NAME: ComponentName = ComponentName::Sycl;
+    if draft.is_off(NAME) {
+        return Ok(None);
+    }
+    let facts = draft.facts;
+    // Of several compilers, the one to take is the one that oneCCL was built with.
+    let has_oneccl =
+        |sycl: &SyclCompiler| usable(&facts.oneccl).any(|ccl| agree(ccl, sycl).is_ok());
+    let follow_oneccl = usable(&facts.sycl).any(has_oneccl);
+    let (chosen, tried) = choose(&facts.sycl, |sycl| {
+        match follow_oneccl && !has_oneccl(sycl) {
+            true => Err(format!(
+                "there is no oneCCL for its {}",
+                sycl.runtime.soname
+            )),
+            false => Ok(sycl),
+        }
+    });
+    let Some(sycl) = chosen else {
+        let refusal = Refusal::after_search("icpx", INSTALL_ICPX, tried);
+        return draft.refuse(NAME, refusal).map(|()| None);
+    };
+    let version = Some(sycl.cxx.version.clone());
+    let tool = match tool(draft, Some(sycl)) {
+        Ok(tool) => tool,
+        Err((reason, remedy)) => {
+            let refusal = Refusal {
+                reason,
+                remedy,
+                version,
+                tried,
+            };
+            return draft.refuse(NAME, refusal).map(|()| None);
+        }
+    };
+    let mut plugin = draft.plugin(PluginName::Sycl, tool);
+    plugin.link.push(shared(&sycl.runtime));
+    // icpx adds no run path.
+    plugin.rpaths.clone_from(&sycl.lib_dirs);
+    plugin.libraries.push(sycl.runtime.path.clone());
+    draft.add(plugin);
+    draft.enable(
+        NAME,
+        version,
+        [("runtime", sycl.runtime.soname.clone())],
+        tried,
+    );
+    Ok(Some(sycl))
+}
+
+fn plan_oneccl(draft: &mut Draft, sycl: Option<&SyclCompiler>) -> Result<(), Failure> {
+    const NAME: ComponentName = ComponentName::Oneccl;
+    if draft.is_off(NAME) {
+        return Ok(());
+    }
+    let findings = &draft.facts.oneccl;
+    let (chosen, tried) = choose(findings, |ccl| {
+        sycl.map_or(Ok(()), |sycl| agree(ccl, sycl)).map(|()| ccl)
+    });
+    let Some(ccl) = chosen else {
+        let mut refusal = Refusal::after_search("oneCCL", INSTALL_ONECCL, tried);
+        if let Some((ccl, Err(clash))) = usable(findings)
+            .next()
+            .zip(sycl)
+            .map(|(c, s)| (c, agree(c, s)))
+        {
+            draft
+                .plan
+                .warnings
+                .push(format!("oneCCL is not built: {clash}."));
+            refusal.reason = clash;
+            refusal.remedy = MATCH_VERSIONS.to_owned();
+            refusal.version = Some(ccl.version.to_string());
+        }
+        return draft.refuse(NAME, refusal);
+    };
+
+    let memory = match (sycl, ccl.sycl_runtime()) {
+        (Some(_), Some(_)) => "host and SYCL",
+        (None, Some(_)) => "host only, because SYCL is not built",
+        (_, None) => "host only, because this oneCCL is built without SYCL",
+    };
+    let sycl = sycl.filter(|_| ccl.sycl_runtime().is_some());
+    let version = Some(ccl.version.to_string());
+    let tool = match tool(draft, sycl) {
+        Ok(tool) => tool,
+        Err((reason, remedy)) => {
+            return draft.refuse(
+                NAME,
+                Refusal {
+                    reason,
+                    remedy,
+                    version,
+                    tried,
+                },
+            );
+        }
+    };
+    let mut plugin = draft.plugin(PluginName::Oneccl, tool);
+    // The wheels put SYCL headers in the same folder, which would shadow the compiler's.
+    plugin.late_include_dirs.push(ccl.include.clone());
+    plugin.link.push(shared(&ccl.library));
+    // Since 2021.17, part of the C++ API is in libccl.so.2.
+    let own = ccl
+        .dependencies
+        .iter()
+        .filter(|d| d.soname.starts_with("libccl."));
+    plugin.link.extend(own.map(shared));
+    plugin.rpaths = ccl
+        .dependencies
+        .iter()
+        .map(|d| d.dir().to_owned())
+        .collect();
+    plugin.rpaths.extend(ccl.transport_dirs.iter().cloned());
+    if let Some(sycl) = sycl {
+        plugin.link.push(shared(&sycl.runtime));
+        plugin.rpaths.extend(sycl.lib_dirs.iter().cloned());
+    }
+    plugin.libraries.push(ccl.library.path.clone());
+    draft.add(plugin);
+    draft.enable(NAME, version, [("memory", memory.to_owned())], tried);
+    Ok(())
+}
+
+/// A queue of one SYCL runtime means nothing to another.
+fn agree(ccl: &OneCcl, sycl: &SyclCompiler) -> Result<(), String> {
+    match ccl.sycl_runtime() {
+        Some(needed) if needed != sycl.runtime.soname => Err(format!(
+            "oneCCL {} needs {needed}, and icpx {} has {}",
+            ccl.version, sycl.cxx.version, sycl.runtime.soname
+        )),
+        _ => Ok(()),
+    }
+}
+
+/// CMake with Intel's compilers or the system's. The error is a reason and a remedy.
+fn tool(draft: &Draft, sycl: Option<&SyclCompiler>) -> Result<Tool, (String, String)> {
+    let found = &draft.facts.compilers;
+    let cmake: PathBuf = found
+        .cmake
+        .clone()
+        .map_err(|why| (why, INSTALL_CMAKE.into()))?;
+    let (c, cxx) = match sycl {
+        Some(sycl) => (Ok(sycl.c.clone()), Ok(sycl.cxx.clone())),
+        None => (found.c.clone(), found.cxx.clone()),
+    };
+    Ok(Tool::Cmake {
+        cmake,
+        c_compiler: c.map_err(|why| (why, INSTALL_CXX.into()))?,
+        cxx_compiler: cxx.map_err(|why| (why, INSTALL_CXX.into()))?,
+        sycl: sycl.is_some(),
+    })
+}
+
+fn report_mkl(draft: &mut Draft) -> Result<(), Failure> {
+    const NAME: ComponentName = ComponentName::Mkl;
+    let (chosen, tried) = choose(&draft.facts.mkl, Ok);
+    let Some(mkl) = chosen else {
+        return draft.refuse(NAME, Refusal::after_search("oneMKL", INSTALL_MKL, tried));
+    };
+    let details = [("library", mkl.library.path.display().to_string())];
+    draft.enable(
+        NAME,
+        mkl.version.as_ref().map(ToString::to_string),
+        details,
+        tried,
+    );
+    Ok(())
+}

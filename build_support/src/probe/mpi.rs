@@ -1,0 +1,220 @@
+//! Installations of MPI, told apart by their headers.
+
+use std::path::{Path, PathBuf};
+
+use super::environments::Environments;
+use super::survey::{Survey, file_name, parent};
+use super::{Finding, Place, Rejection, SharedLibrary, distinct, header, library, oneapi, wrapper};
+use crate::host::SearchPaths;
+use crate::{Settings, Version};
+
+/// Debian's `mpicc` is one of the other two, as the administrator chose.
+const WRAPPERS: [&str; 3] = ["mpicc", "mpicc.openmpi", "mpicc.mpich"];
+const PACKAGES: [&str; 4] = ["ompi-c", "mpich", "impi", "mvapich2"];
+const SYSTEM_PREFIXES: [&str; 7] = [
+    "/usr/local",
+    "/usr",
+    "/usr/lib64/openmpi",
+    "/usr/lib64/mpich",
+    "/usr/local/mpi",
+    "/opt/hpcx/ompi",
+    "/opt/amazon/openmpi",
+];
+
+/// The macro by which each descendant of MPICH gives its own version. All define MPICH's too.
+const MPICH_FAMILY: [(&str, &str); 5] = [
+    ("I_MPI_VERSION", "Intel MPI"),
+    ("CRAY_MPICH_VERSION", "Cray MPICH"),
+    ("MVAPICH_VERSION", "MVAPICH"),
+    ("MVAPICH2_VERSION", "MVAPICH"),
+    ("MPICH_VERSION", "MPICH"),
+];
+
+/// Implementations that share an ABI, so that one plugin serves them all.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum MpiFamily {
+    /// MPICH, Intel MPI, MVAPICH and Cray MPICH.
+    Mpich,
+    /// Open MPI 3 and later.
+    OpenMpi,
+}
+
+/// A header of MPI and the shared library that goes with it.
+#[derive(Clone, Debug)]
+pub struct Mpi {
+    /// Its ABI.
+    pub family: MpiFamily,
+    /// The implementation, such as `Intel MPI`.
+    pub vendor: &'static str,
+    /// The implementation's version.
+    pub version: String,
+    /// The folder of `mpi.h`.
+    pub include: PathBuf,
+    /// The library.
+    pub library: SharedLibrary,
+}
+
+pub(super) fn probe(
+    survey: &Survey,
+    envs: &Environments,
+    settings: &Settings,
+) -> Vec<Finding<Mpi>> {
+    let at_prefix = |place: Place| from_prefix(survey, place);
+    let findings = if let Some(homes) = &settings.mpi_homes {
+        let places = homes
+            .value
+            .iter()
+            .map(|home| Place::new(home, homes.variable));
+        places.flat_map(at_prefix).collect()
+    } else if let Some(mpicc) = &settings.mpicc {
+        let found = survey.command(&mpicc.value, &[]).ok_or(Rejection::Absent);
+        let found = found.and_then(|(path, _)| from_wrapper(survey, &path));
+        vec![Place::new(&mpicc.value, mpicc.variable).holds(found)]
+    } else {
+        search(survey, envs)
+    };
+    distinct(findings, |mpi| survey.resolve(&mpi.library.path))
+}
+
+fn search(survey: &Survey, envs: &Environments) -> Vec<Finding<Mpi>> {
+    let at_prefix = |place: Place| from_prefix(survey, place);
+    let hints = survey.places(&["MPI_HOME", "MPI_ROOT", "I_MPI_ROOT", "CRAY_MPICH_DIR"]);
+    let mut findings: Vec<_> = hints.into_iter().flat_map(at_prefix).collect();
+
+    let mut wrappers: Vec<PathBuf> = WRAPPERS.iter().flat_map(|w| survey.which(w)).collect();
+    wrappers.dedup_by_key(|path| survey.resolve(parent(path)).join(file_name(path)));
+    if wrappers.is_empty() {
+        findings.push(Place::new("mpicc", "PATH").holds(Err(Rejection::Absent)));
+    }
+    for path in wrappers {
+        findings.push(Place::new(&path, "PATH").holds(from_wrapper(survey, &path)));
+    }
+    findings.extend(envs.prefixes.iter().cloned().flat_map(at_prefix));
+    for package in PACKAGES {
+        let found = survey.pkg_config(package).ok_or(Rejection::Absent);
+        let found = found.and_then(|mut paths| {
+            paths.lib.extend(survey.system_lib_dirs());
+            inspect(survey, &paths)
+        });
+        findings.push(Place::new(package, "pkg-config").holds(found));
+    }
+    let system = SYSTEM_PREFIXES.map(|path| Place::new(path, "system"));
+    findings.extend(system.into_iter().flat_map(at_prefix));
+    findings.extend(
+        oneapi::installed(survey, "mpi")
+            .into_iter()
+            .flat_map(at_prefix),
+    );
+    findings
+}
+
+/// Every MPI under one prefix. Debian puts both families in `/usr`.
+fn from_prefix(survey: &Survey, place: Place) -> Vec<Finding<Mpi>> {
+    let (prefix, multiarch) = (&place.path, survey.multiarch());
+    // Intel MPI used `lib/release` until 2021.10, and Cray's `lib` has names per compiler.
+    let mut lib = vec![prefix.join("lib/release"), prefix.join("lib-abi-mpich")];
+    lib.extend(survey.lib_dirs(prefix));
+    let includes = [
+        prefix.join("include"),
+        prefix.join(format!("lib/{multiarch}/openmpi/include")),
+        prefix.join(format!("include/{multiarch}/mpich")),
+    ];
+    let mut found: Vec<_> = (includes.into_iter())
+        .filter(|dir| survey.host.is_file(&dir.join("mpi.h")))
+        .map(|dir| {
+            let (include, lib) = (vec![dir], lib.clone());
+            inspect(survey, &SearchPaths { include, lib })
+        })
+        .collect();
+    if found.is_empty() {
+        // Fedora keeps the headers elsewhere, and only the wrapper knows where.
+        found.push(match survey.file_in(&[prefix.join("bin")], "mpicc") {
+            Some(path) => from_wrapper(survey, &path),
+            None => inspect(
+                survey,
+                &SearchPaths {
+                    include: vec![],
+                    lib,
+                },
+            ),
+        });
+    }
+    found
+        .into_iter()
+        .map(|one| place.clone().holds(one))
+        .collect()
+}
+
+fn from_wrapper(survey: &Survey, path: &Path) -> Result<Mpi, Rejection> {
+    match inspect(survey, &wrapper::search_paths(survey, path)?) {
+        Err(Rejection::Absent) => Err("the wrapper names no folder that has mpi.h".into()),
+        found => found,
+    }
+}
+
+fn inspect(survey: &Survey, paths: &SearchPaths) -> Result<Mpi, Rejection> {
+    let Some(path) = survey.file_in(&paths.include, "mpi.h") else {
+        let mut families = [MpiFamily::OpenMpi, MpiFamily::Mpich].into_iter();
+        return Err(
+            match families.find_map(|f| find_library(survey, &paths.lib, f).ok()?) {
+                Some(library) => format!("it has {} but no mpi.h", library.soname).into(),
+                None => Rejection::Absent,
+            },
+        );
+    };
+    let include = parent(&path);
+    let mut text = survey.read(&path).unwrap_or_default();
+    text += &survey
+        .read(&include.join("cray_version.h"))
+        .unwrap_or_default();
+    let (family, vendor, version) =
+        identify(&text).ok_or("its mpi.h has neither MPICH's ABI nor Open MPI's")?;
+    let library = find_library(survey, &paths.lib, family)?.ok_or(format!(
+        "it has the mpi.h of {vendor} {version} but no shared library of that ABI"
+    ))?;
+    Ok(Mpi {
+        family,
+        vendor,
+        version,
+        include: include.to_owned(),
+        library,
+    })
+}
+
+fn identify(text: &str) -> Option<(MpiFamily, &'static str, String)> {
+    let parts = [
+        "OMPI_MAJOR_VERSION",
+        "OMPI_MINOR_VERSION",
+        "OMPI_RELEASE_VERSION",
+    ];
+    if let Some(version) = header::version(text, &parts) {
+        return Some((MpiFamily::OpenMpi, "Open MPI", version.to_string()));
+    }
+    MPICH_FAMILY.iter().find_map(|&(name, vendor)| {
+        Some((
+            MpiFamily::Mpich,
+            vendor,
+            header::define(text, name)?.to_owned(),
+        ))
+    })
+}
+
+fn find_library(
+    survey: &Survey,
+    dirs: &[PathBuf],
+    family: MpiFamily,
+) -> Result<Option<SharedLibrary>, String> {
+    if family == MpiFamily::OpenMpi {
+        let fits = |name: &str| Version::after(name, "libmpi.so.").is_some_and(|v| v.major() >= 40);
+        return library::shared(survey, dirs, "libmpi.so", fits);
+    }
+    // Folder by folder, so that a wrapper's own library wins over the system's of another name.
+    for dir in dirs.chunks(1) {
+        for stem in ["libmpi.so", "libmpich.so", "libmpi_cray.so", "libmpi_gnu"] {
+            if let Some(found) = library::shared(survey, dir, stem, |n| n.ends_with(".so.12"))? {
+                return Ok(Some(found));
+            }
+        }
+    }
+    Ok(None)
+}
