@@ -1,7 +1,7 @@
 //! Finds CUDA, NCCL, oneAPI and MPI, decides what to build against them, and says why.
 //!
-//! [`Settings::read`] and [`probe`] see the machine only through a [`Host`]. [`plan`] is a pure
-//! function of what they return.
+//! [`Settings::read`] and [`probe()`] see the machine only through a [`Host`]. [`plan()`] is a
+//! pure function of what they return.
 //!
 //! ```no_run
 //! use alcoll_build::{RealHost, Settings, plan, probe};

@@ -270,7 +270,8 @@ fn old_driver(driver: &Driver, toolkit: &Toolkit) -> Option<String> {
     (found < oldest).then(|| {
         format!(
             "CUDA {cuda} needs NVIDIA driver {oldest} or later, and the machine that built alcoll \
-             has {found}. To run there, update the driver or set ALCOLL_CUDA_HOME to an older toolkit."
+             has {found}. To run there, update the driver or set ALCOLL_CUDA_HOME to an older \
+             toolkit."
         )
     })
 }

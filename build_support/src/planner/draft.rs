@@ -43,7 +43,10 @@ impl Refusal {
             Some(format!("{} cannot be used: {why}", attempt.place))
         });
         Self {
-            reason: fault.unwrap_or_else(|| format!("no {what} was found")),
+            reason: fault.unwrap_or_else(|| match &tried[..] {
+                [only] => format!("there is no {what} at {}", only.place),
+                _ => format!("no {what} was found"),
+            }),
             remedy: remedy.into(),
             version: None,
             tried,

@@ -24,7 +24,7 @@ pub(super) fn plan(draft: &mut Draft, cuda: Option<&Cuda>) -> Result<(), Failure
     let version = usable(findings).next().map(|nccl| nccl.version.to_string());
     let Some(cuda) = cuda else {
         let reason = "it needs CUDA, which is not built".to_owned();
-        let tried = attempts(findings, |_| Err(reason.clone()));
+        let tried = attempts(findings, |nccl| Err(format!("{} needs CUDA", title(nccl))));
         let remedy = "Enable CUDA first.".to_owned();
         return draft.refuse(
             NAME,
@@ -102,7 +102,7 @@ pub(super) fn fit(
 }
 
 fn fit_as(nccl: &Nccl, toolkit: &Toolkit, link: Option<Link>) -> Result<LinkInput, String> {
-    let title = format!("NCCL {} ({})", nccl.version, nccl.code());
+    let title = title(nccl);
     if nccl.version.release() < OLDEST {
         return Err(format!("{title} is older than {}.{}", OLDEST.0, OLDEST.1));
     }
@@ -136,6 +136,10 @@ fn fit_as(nccl: &Nccl, toolkit: &Toolkit, link: Option<Link>) -> Result<LinkInpu
     found.unwrap_or_else(|| Err(format!("{title} has no {missing}")))
 }
 
+fn title(nccl: &Nccl) -> String {
+    format!("NCCL {} ({})", nccl.version, nccl.code())
+}
+
 fn remedy(toolkit: &Toolkit, settings: &Settings) -> String {
     match settings
         .nccl_link
@@ -143,7 +147,8 @@ fn remedy(toolkit: &Toolkit, settings: &Settings) -> String {
         .filter(|set| set.value == Link::Static)
     {
         Some(setting) => format!(
-            "Wheels and conda have no static NCCL. Unset {}, or install NVIDIA's package:\n  \
+            "Unset {}, or install NVIDIA's package, which unlike wheels and conda has \
+             the archive:\n  \
              apt install libnccl-dev",
             setting.variable
         ),

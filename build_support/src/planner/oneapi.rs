@@ -9,7 +9,8 @@ use crate::probe::{OneCcl, SyclCompiler, usable};
 
 const INSTALL_ICPX: &str = "Put icpx on PATH, or install it:\n  \
     conda install -c conda-forge dpcpp_linux-64=2025.3.2";
-const INSTALL_ONECCL: &str = "Set ALCOLL_ONECCL_HOME to a oneCCL with its headers, or install one:\n  \
+const INSTALL_ONECCL: &str = "Set ALCOLL_ONECCL_HOME to a oneCCL with its headers, or install \
+    one:\n  \
     pip install oneccl-devel==2021.17.2";
 const MATCH_VERSIONS: &str = "Build for host memory only with ALCOLL_SYCL=off, or install icpx and \
     oneCCL of one oneAPI release:\n  \

@@ -112,7 +112,11 @@ pub(super) fn prefix_of_site(path: &Path) -> Option<&Path> {
 
 /// Knows the folders that pip, uv and build make for an isolated build.
 fn is_build_environment(prefix: &Path) -> bool {
-    let marks = ["pip-build-env-", "builds-v", "build-env-"];
-    let mut names = prefix.ancestors().map(file_name);
-    names.any(|name| marks.iter().any(|mark| name.starts_with(mark)))
+    prefix.ancestors().any(|dir| {
+        let name = file_name(dir);
+        // Python's temporary names end in eight random characters.
+        let random = name.trim_start_matches("pip-").strip_prefix("build-env-");
+        random.is_some_and(|random| random.len() == 8)
+            || name.starts_with(".tmp") && file_name(parent(dir)).starts_with("builds-v")
+    })
 }

@@ -1,8 +1,8 @@
 //! What the user asked for.
 //!
 //! A path in one of our variables, in Horovod's, in `CUDACXX` or in `MPICC` is a demand: nothing
-//! else is searched, and the build fails if it is of no use. Variables such as `CUDA_HOME` are often
-//! set for other programs, so the probes take them only as the first places to look.
+//! else is searched, and the build fails if it is of no use. Variables such as `CUDA_HOME` are
+//! often set for other programs, so the probes take them only as the first places to look.
 
 mod architectures;
 mod spelling;
