@@ -92,7 +92,8 @@ fn pkg_config_finds_an_mpi_and_prints_nothing_for_cargo() {
     let dir = tree(
         r#"mkdir headers libs
         echo '#define MPICH_VERSION "4.2.1"' > headers/mpi.h
-        echo 'int MPI_Init;' | cc -shared -fPIC -x c - -Wl,-soname,libmpi.so.12 -o libs/libmpi.so.12"#,
+        echo 'int MPI_Init;' | cc -shared -fPIC -x c - \
+            -Wl,-soname,libmpi.so.12 -o libs/libmpi.so.12"#,
     );
     let root = dir.path().to_str().unwrap();
     let package = format!(

@@ -87,7 +87,10 @@ fn faults() {
                 "a wrong home is not replaced",
                 local().set("ALCOLL_CUDA_HOME", "/no such")
             ),
-            ("a stale CUDA_HOME is passed over", local().set("CUDA_HOME", "/gone")),
+            (
+                "a stale CUDA_HOME is passed over",
+                local().set("CUDA_HOME", "/gone")
+            ),
             (
                 "off beats a path",
                 local().set("CUDACXX", "/gone").set("ALCOLL_CUDA", "off")

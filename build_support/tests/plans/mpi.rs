@@ -33,7 +33,8 @@ fn layouts() {
             "/usr/lib64/openmpi/bin/mpicc",
             "gcc -I/usr/include/openmpi-x86_64 -L/usr/lib64/openmpi/lib -lmpi",
         );
-    let placeholder = r#"gcc -I"I_MPI_SUBSTITUTE_INSTALLDIR/include" -L"I_MPI_SUBSTITUTE_INSTALLDIR/lib/release" -lmpi"#;
+    let placeholder = r#"gcc -I"I_MPI_SUBSTITUTE_INSTALLDIR/include"
+        -L"I_MPI_SUBSTITUTE_INSTALLDIR/lib/release" -lmpi"#;
     let intel = Machine::new()
         .file("/impi/include/mpi.h", INTEL_MPI)
         .plain_library("/impi/lib/release", "libmpi.so.12")

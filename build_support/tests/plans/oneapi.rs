@@ -9,7 +9,8 @@ const NEEDED: [&str; 3] = ["libccl.so.2", "libsycl.so.8", "libstdc++.so.6"];
 
 fn installer(root: &str) -> Machine {
     let ccl = format!("{root}/ccl/2021.17");
-    let mkl = "#define __INTEL_MKL__ 2025\n#define __INTEL_MKL_MINOR__ 0\n#define __INTEL_MKL_UPDATE__ 3\n";
+    let mkl = "#define __INTEL_MKL__ 2025\n#define __INTEL_MKL_MINOR__ 0\n\
+        #define __INTEL_MKL_UPDATE__ 3\n";
     (Machine::new().cmake())
         .icpx(
             &format!("{root}/compiler/2025.3"),
