@@ -27,12 +27,13 @@ def run(*command, timeout=120, **options):
     return done.stdout
 
 
-def test_the_wheel_is_abi3_typed_and_needs_nothing():
+def test_the_wheel_is_abi3_typed_and_needs_nothing_outside_extras():
     package = importlib.metadata.distribution("alcoll")
     assert "Tag: cp311-abi3-" in package.read_text("WHEEL")
-    assert not package.requires
+    assert [need for need in package.requires if "extra ==" not in need] == []
+    assert set(package.metadata.get_all("Provides-Extra")) == {"cuda", "mpi"}
     names = {file.name for file in package.files}
-    assert {"_native.abi3.so", "_native.pyi", "py.typed", "LICENSE"} <= names
+    assert {"_native.abi3.so", "_native.pyi", "py.typed", "plan.json", "LICENSE"} <= names
 
 
 def test_the_stubs_have_every_name_and_parameter():
@@ -52,7 +53,9 @@ def test_the_stubs_have_every_name_and_parameter():
             elif isinstance(node, ast.FunctionDef | ast.ClassDef):
                 declared.add(node.name)
             if isinstance(node, ast.FunctionDef) and not node.name.startswith("_"):
-                names = [a.arg for a in node.args.posonlyargs + node.args.args + node.args.kwonlyargs]
+                names = [
+                    a.arg for a in node.args.posonlyargs + node.args.args + node.args.kwonlyargs
+                ]
                 assert names == list(inspect.signature(getattr(owner, node.name)).parameters)
         public = {name for name in declared if not name.startswith("_")}
         assert public == {name for name in vars(owner) if not name.startswith("_")}

@@ -77,10 +77,12 @@ fn needed(plugin: &Plugin, object: &SharedObject) -> Vec<String> {
 /// Each vendor symbol left undefined must come from a shared library of the plan.
 fn imports(plugin: &Plugin, object: &SharedObject) -> Result<Vec<String>, String> {
     let is_mpi = plugin.name.component() == ComponentName::Mpi;
-    let providers: Vec<&PathBuf> = if is_mpi {
-        plugin.libraries.iter().take(1).collect()
+    let providers: Vec<PathBuf> = if is_mpi {
+        mpi_library(plugin).into_iter().collect()
     } else {
-        shared_inputs(plugin).map(|(path, _)| path).collect()
+        shared_inputs(plugin)
+            .map(|(path, _)| path.clone())
+            .collect()
     };
     // The linker did not check the MPI plugin. Where libc has versions, whatever has none is MPI's.
     let unbound_is_vendor = is_mpi && object.imports.iter().any(|import| import.versioned);
@@ -98,10 +100,21 @@ fn imports(plugin: &Plugin, object: &SharedObject) -> Result<Vec<String>, String
         return Ok(Vec::new());
     }
     let names = some_of(&Vec::from_iter(missing));
-    Ok(vec![match providers[..] {
+    Ok(vec![match &providers[..] {
         [only] => format!("it uses {names}, which {} lacks", only.display()),
         _ => format!("it uses {names}, which no planned library defines"),
     }])
+}
+
+/// The plan lists no library that goes away with its build environment. A wheel's is beside its
+/// headers.
+fn mpi_library(plugin: &Plugin) -> Option<PathBuf> {
+    plugin.libraries.first().cloned().or_else(|| {
+        let prefix = plugin.include_dirs.first()?.parent()?;
+        let names = ["lib/libmpi.so.12", "lib/libmpi.so.40"];
+        let mut paths = names.into_iter().map(|name| prefix.join(name));
+        paths.find(|path| path.is_file())
+    })
 }
 
 fn has_vendor_prefix(name: &str) -> bool {

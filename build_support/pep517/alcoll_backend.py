@@ -1,0 +1,66 @@
+"""maturin's PEP 517 backend, with the compilers that this machine lacks as build requirements."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import maturin
+from alcoll_requirements import missing_tools
+
+Settings = Mapping[str, Any] | None
+
+os.environ["MATURIN_NO_MISSING_BUILD_BACKEND_WARNING"] = "1"
+
+build_sdist = maturin.build_sdist
+get_requires_for_build_sdist = maturin.get_requires_for_build_sdist
+prepare_metadata_for_build_wheel = maturin.prepare_metadata_for_build_wheel
+prepare_metadata_for_build_editable = maturin.prepare_metadata_for_build_editable
+
+
+def get_requires_for_build_wheel(config_settings: Settings = None) -> list[str]:
+    _export(config_settings)
+    return [*maturin.get_requires_for_build_wheel(config_settings), *missing_tools()]
+
+
+get_requires_for_build_editable = get_requires_for_build_wheel
+
+
+def build_wheel(
+    wheel_directory: str, config_settings: Settings = None, metadata_directory: str | None = None
+) -> str:
+    _export(config_settings)
+    return _failing_last(maturin.build_wheel, wheel_directory, config_settings, metadata_directory)
+
+
+def build_editable(
+    wheel_directory: str, config_settings: Settings = None, metadata_directory: str | None = None
+) -> str:
+    _export(config_settings)
+    # maturin copies the plugins into the source tree, and removes none.
+    shutil.rmtree("python/alcoll/plugins", ignore_errors=True)
+    build = maturin.build_editable
+    return _failing_last(build, wheel_directory, config_settings, metadata_directory)
+
+
+def _export(config_settings: Settings) -> None:
+    """Makes `-C ALCOLL_MPI=on` mean the same as the variable."""
+    for name, value in (config_settings or {}).items():
+        if name.startswith("ALCOLL_"):
+            # A setting that is given twice arrives as a list.
+            os.environ[name] = value if isinstance(value, str) else value[-1]
+
+
+def _failing_last(build: Callable[..., str], *arguments: object) -> str:
+    """Repeats the build script's failure after all that cargo and maturin add to it."""
+    with tempfile.TemporaryDirectory() as folder:
+        failure = Path(folder, "failure")
+        os.environ["_ALCOLL_FAILURE_FILE"] = str(failure)
+        try:
+            return build(*arguments)
+        except SystemExit:
+            if failure.exists():
+                raise SystemExit("\n" + failure.read_text("utf-8")) from None
+            raise
