@@ -1,0 +1,116 @@
+"""The compile stage with the real MPIs: paths, failures, and what is left in the output folder."""
+
+import os
+import shutil
+
+import pytest
+from harness.building import build, describe, dynamic, environment, plan_for, symbols
+from harness.toolchains import ENVS, nvidia
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.mark.parametrize(
+    ("mpi", "name", "library", "vendor"),
+    [
+        ("openmpi", "mpi-openmpi", "libmpi.so.40", "Open MPI"),
+        ("mpich", "mpi-mpich", "libmpi.so.12", "MPICH"),
+        ("impi", "mpi-mpich", "libmpi.so.12", "Intel"),
+    ],
+)
+def test_an_mpi_plugin_names_no_library_and_runs_on_its_own(tmp_path, mpi, name, library, vendor):
+    plugin = build(tmp_path, environment(mpi)).plugin(name)
+    assert not [needed for needed in dynamic(plugin, "NEEDED") if "mpi" in needed]
+    assert symbols(plugin, "defined") == ["alcoll_plugin_entry"]
+    assert vendor in describe(ENVS / mpi / "lib" / library, plugin)["text"]
+
+
+def test_three_mpis_give_one_plugin_for_each_family(tmp_path):
+    built = build(tmp_path, environment("openmpi", "mpich", "impi"))
+    assert built.files == ["libalcoll_mpi_mpich.so", "libalcoll_mpi_openmpi.so", "plan.json"]
+    assert "Intel" in describe(ENVS / "impi/lib/libmpi.so.12", built.plugin("mpi-mpich"))["text"]
+
+
+def test_no_plugin_outlives_its_setting_and_other_files_stay(tmp_path):
+    (tmp_path / "notes.txt").touch()
+    assert "libalcoll_mpi_mpich.so" in build(tmp_path, environment("mpich")).files
+    built = build(tmp_path, environment())
+    assert (built.files, built.plan["plugins"]) == (["notes.txt", "plan.json"], [])
+
+    build(tmp_path, environment("mpich")).plugin("mpi-mpich")
+    failed = build(tmp_path, environment(ALCOLL_MPI="perhaps"))
+    assert "ALCOLL_MPI" in failed.failure and failed.files == ["notes.txt"]
+
+
+def copy_of(tree, to):
+    """A real folder, since a link would resolve to the path without spaces."""
+
+    def copy(source, target):
+        if source.endswith(".so.2"):
+            return os.symlink(source, target)
+        return shutil.copy2(source, target)
+
+    return shutil.copytree(tree, to, copy_function=copy, ignore=shutil.ignore_patterns("cccl"))
+
+
+def test_paths_with_spaces(tmp_path):
+    env = environment("mpich", "cuda", "nccl")
+    top = tmp_path / "my tools"
+    copy_of(ENVS / "mpich/include", top / "an mpi/include")
+    (top / "an mpi/lib").symlink_to(ENVS / "mpich/lib")
+    env["ALCOLL_MPI_HOME"] = str(top / "an mpi")
+    env["ALCOLL_CUDA_HOME"] = str(copy_of(nvidia("cu13"), top / "cuda 13"))
+    env["ALCOLL_NCCL_HOME"] = str(copy_of(nvidia("nccl"), top / "nccl 2"))
+    built = build(tmp_path / "out put", env)
+    for plugin in built.plan["plugins"]:
+        assert all(folder.startswith(str(top)) for folder in plugin["include_dirs"])
+    assert len(built.files) == 4
+    assert describe(built.plugin("nccl"))["running"] == 22809
+    shutil.rmtree(top)
+
+
+def test_shell_text_in_a_path_is_never_run(tmp_path):
+    env = environment("mpich", "cuda", ALCOLL_CUDA="auto")
+    plan = plan_for(env)
+    for plugin in plan["plugins"]:
+        plugin["required"] = False
+        plugin["include_dirs"].append(f"/x/$(touch {tmp_path}/ran)")
+    built = build(tmp_path / "out", env, plan)
+    assert built.files == ["libalcoll_mpi_mpich.so", "plan.json"]
+    assert "nvcc cannot take a path" in built.plan["components"]["cuda"]["reason"]
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.fixture
+def broken_mpi(tmp_path):
+    """An MPI that passes the probe, with a header that does not compile."""
+    environment("mpich")
+    home = tmp_path / "broken"
+    shutil.copytree(ENVS / "mpich/include", home / "include")
+    (home / "lib").symlink_to(ENVS / "mpich/lib")
+    with (home / "include/mpi.h").open("a") as header:
+        header.write("#warning noise\n" * 50 + "#error this header is damaged\n")
+    return home
+
+
+def test_auto_skips_a_plugin_that_does_not_compile(tmp_path, broken_mpi):
+    built = build(tmp_path / "out", environment(ALCOLL_MPI="auto", MPI_HOME=broken_mpi))
+    assert "libalcoll_mpi_mpich.so" not in built.files
+    assert "mpi-mpich" not in [plugin["name"] for plugin in built.plan["plugins"]]
+    assert any("this header is damaged" in warning for warning in built.plan["warnings"])
+
+
+def test_a_required_plugin_fails_with_the_cause_in_the_last_lines(tmp_path, broken_mpi):
+    built = build(tmp_path / "out", environment("mpich", ALCOLL_MPI_HOME=broken_mpi))
+    lines = built.failure.splitlines()
+    assert len(lines) < 12 and "this header is damaged" in lines[0]
+    assert "ALCOLL_MPI=off" in lines[-1] and "noise" not in built.failure
+    assert "noise" in built.log("mpi-mpich")
+    assert built.files == []
+
+
+def test_required_nccl_makes_a_failure_of_cuda_fatal(tmp_path):
+    env = environment("cuda", "nccl", NVCC_APPEND_FLAGS="--no-such-option")
+    plan = plan_for(env)
+    plan["plugins"][0]["required"] = False
+    assert "--no-such-option" in build(tmp_path / "out", env, plan).failure

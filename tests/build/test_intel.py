@@ -1,0 +1,54 @@
+"""The SYCL and oneCCL plugins, built through CMake with the real icpx and oneCCL."""
+
+import pytest
+from harness.building import build, describe, dynamic, environment, plan_for, symbols
+from harness.toolchains import ENVS
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def with_icpx(tmp_path_factory):
+    return build(tmp_path_factory.mktemp("intel") / "out put", environment("icpx", "oneccl"))
+
+
+def test_sycl_lists_the_cpu_device(with_icpx):
+    report = describe(with_icpx.plugin("sycl"), OCL_ICD_FILENAMES=ENVS / "icpx/lib/libintelocl.so")
+    assert report["built"] == 20250302
+    assert report["devices"] and all(name and memory > 0 for name, memory in report["devices"])
+    assert report["past_the_end"].startswith(f"FAILED: there is no SYCL device {report['count']}")
+
+
+def test_an_exception_of_the_sycl_runtime_becomes_a_status(with_icpx):
+    report = describe(with_icpx.plugin("sycl"), ONEAPI_DEVICE_SELECTOR="no such selector")
+    assert report["device_count"].startswith("FAILED: listing SYCL devices: ")
+    assert "no such selector" in report["device_count"]
+
+
+def test_oneccl_loads_with_no_library_path(with_icpx):
+    report = describe(with_icpx.plugin("oneccl"))
+    assert report["text"] == "oneCCL 2021.17.2 (host and SYCL memory)"
+    assert report["built"] == report["running"] == 20211702
+    assert symbols(with_icpx.plugin("oneccl"), "defined") == ["alcoll_plugin_entry"]
+
+
+def test_oneccl_without_icpx_serves_host_memory(tmp_path):
+    home = tmp_path / "one ccl; $x, 'y'"
+    env = environment("oneccl")
+    home.symlink_to(ENVS / "oneccl")
+    plan = plan_for(env)
+    plan["plugins"][0]["late_include_dirs"] = [str(home / "include")]
+    plan["plugins"][0]["rpaths"].append(str(home / "lib"))
+    built = build(tmp_path / "out", env, plan)
+    assert built.plan["plugins"][0]["tool"]["cxx_compiler"]["family"] != "intel"
+    assert "libsycl.so.8" not in dynamic(built.plugin("oneccl"), "NEEDED")
+    assert describe(built.plugin("oneccl"))["text"] == "oneCCL 2021.17.2 (host memory only)"
+
+
+def test_a_failure_under_cmake_ends_with_the_compilers_error(tmp_path):
+    env = environment("oneccl")
+    plan = plan_for(env)
+    plan["plugins"][0]["late_include_dirs"] = []
+    lines = build(tmp_path / "out", env, plan).failure.splitlines()
+    assert "the oneccl plugin could not be built" in lines[0] and "oneapi/ccl.hpp" in lines[0]
+    assert len(lines) < 12 and not any("panicked" in line for line in lines)

@@ -1,0 +1,109 @@
+"""Runs `alcoll-build` and the compilers for the tests of the build, and looks at what they make."""
+
+import functools
+import json
+import os
+import re
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from harness.toolchains import PATH_WITH_CMAKE, ROOT, need, selecting
+
+DOUBLES = ROOT / "tests/build/doubles"
+
+_SETTING = re.compile(r"(ALCOLL|HOROVOD|CUDA|NCCL|MPI|I_MPI|CCL|CMPLR|ONEAPI|CMAKE)|(CC|CXX)$")
+
+
+def run(*command, timeout=240, **options):
+    done = subprocess.run(command, capture_output=True, text=True, timeout=timeout, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def environment(*toolchains, **settings):
+    """This process's environment, with only these toolchains on. `None` unsets a variable."""
+    need(*(name for name in toolchains if name != "nccl"))
+    env = {name: value for name, value in os.environ.items() if not _SETTING.match(name)}
+    env |= {f"ALCOLL_{name}": "off" for name in ("CUDA", "NCCL", "MPI", "SYCL", "ONECCL")}
+    # One architecture compiles several times faster than the default set.
+    env |= {"PATH": PATH_WITH_CMAKE, "ALCOLL_CUDA_ARCHS": "90"} | selecting(*toolchains) | settings
+    return {name: str(value) for name, value in env.items() if value is not None}
+
+
+@functools.cache
+def builder():
+    command = ["cargo", "build", "--locked", "--package=alcoll-build", "--message-format=json"]
+    messages = map(json.loads, run(*command, cwd=ROOT).splitlines())
+    [program] = [message["executable"] for message in messages if message.get("executable")]
+    return program
+
+
+def plan_for(env):
+    return json.loads(run(builder(), "plan", "--json", env=env))
+
+
+@dataclass
+class Build:
+    """The outcome of `alcoll-build build`."""
+
+    out: Path
+    status: int
+    printed: str
+
+    @property
+    def plan(self):
+        assert self.status == 0, self.printed
+        return json.loads((self.out / "plan.json").read_text())
+
+    @property
+    def files(self):
+        return sorted(path.name for path in self.out.iterdir() if path.is_file())
+
+    @property
+    def failure(self):
+        assert self.status == 1, self.printed
+        return self.printed
+
+    def plugin(self, name):
+        assert name in [plugin["name"] for plugin in self.plan["plugins"]], self.printed
+        return self.out / f"libalcoll_{name.replace('-', '_')}.so"
+
+    def log(self, name):
+        return (self.out / ".alcoll-work" / name / "build.log").read_text()
+
+
+def build(out, env, plan=None):
+    command = [builder(), "build", "--out", out]
+    if plan is not None:
+        saved = out.with_name("saved.json")
+        saved.write_text(json.dumps(plan))
+        command += ["--plan", saved]
+    done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=240)
+    return Build(out, done.returncode, done.stdout + done.stderr)
+
+
+def describe(*libraries, **variables):
+    """What the last of these reports through the plugin ABI, in a process of its own."""
+    env = {name: value for name, value in os.environ.items() if name != "LD_LIBRARY_PATH"}
+    env |= {name: str(value) for name, value in variables.items()}
+    return json.loads(run(sys.executable, ROOT / "tests/build/describe.py", *libraries, env=env))
+
+
+def dynamic(library, *tags):
+    """Entries of the dynamic section as binutils reads them, a check on our own reader."""
+    text = run("readelf", "--dynamic", library, env=os.environ | {"LC_ALL": "C"})
+    return re.findall(rf"\((?:{'|'.join(tags)})\).*\[(.*)\]", text)
+
+
+def symbols(library, kind):
+    return run("nm", "--dynamic", f"--{kind}-only", "--format=just-symbols", library).split()
+
+
+def driver_double(folder, version=None):
+    """A folder for LD_LIBRARY_PATH with a driver of that CUDA version, or with a stub."""
+    folder.mkdir()
+    defines = [f"-DDRIVER_VERSION={version}"] if version else []
+    run("cc", "-shared", "-fPIC", *defines, DOUBLES / "libcuda.c", "-o", folder / "libcuda.so.1")
+    return folder
