@@ -1,7 +1,8 @@
 //! Finds CUDA, NCCL, oneAPI and MPI, decides what to build against them, and says why.
 //!
 //! [`Settings::read`] and [`probe()`] see the machine only through a [`Host`]. [`plan()`] is a
-//! pure function of what they return.
+//! pure function of what they return. [`compile()`] carries a plan out and checks each plugin
+//! with [`verify()`]. [`build_script`] does all of that for cargo.
 //!
 //! ```no_run
 //! use alcoll_build::{RealHost, Settings, plan, probe};
