@@ -37,6 +37,7 @@ from alcoll._native import (
     size,
     world,
 )
+from alcoll._plan import build_info
 
 __all__ = [
     "BackendError",
@@ -56,6 +57,7 @@ __all__ = [
     "broadcast",
     "broadcast_",
     "broadcast_object",
+    "build_info",
     "gather",
     "init",
     "local_rank",

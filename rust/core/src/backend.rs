@@ -15,6 +15,9 @@ use crate::{Buffer, Device, Error, Op, Result, Stamp, Work};
 /// The most bytes in the note of an [`exchange`](Backend::exchange).
 pub const NOTE_LIMIT: usize = 512 << 10;
 
+/// The most that [`Transport::relieve`] takes in.
+pub const UNASKED_BYTES: usize = 64 << 20;
+
 /// One buffer for each rank.
 pub type PerRank = SmallVec<[Buffer; 2]>;
 
@@ -29,6 +32,16 @@ pub trait Backend: Send + Sync {
 
     /// Whether buffers may lie on `device`; all backends take host memory. All buffers of a call lie on [`Stamp::device`].
     fn accepts(&self, device: Device) -> bool;
+
+    /// Refuses a call that this thread may not make now.
+    fn check_caller(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Whether work may advance on a thread of core's own, beside the user's code.
+    fn allows_progress_thread(&self) -> bool {
+        true
+    }
 
     /// Only compares the stamps, which makes every rank wait for all others.
     fn barrier<'a>(&'a self, stamp: &'a Stamp<'a>) -> Work<'a>;

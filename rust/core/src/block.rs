@@ -2,7 +2,7 @@
 
 use std::ptr::NonNull;
 
-use crate::{Result, bail};
+use crate::{Result, bail, quarantine};
 
 /// What TensorFlow and JAX need before they adopt memory without a copy.
 const ALIGN: usize = 64;
@@ -52,8 +52,10 @@ impl Block {
 
 impl Drop for Block {
     fn drop(&mut self) {
-        // SAFETY: the pointer came from malloc and is freed once.
-        unsafe { libc::free(self.allocation.as_ptr().cast()) }
+        if !quarantine::holds(self.data().addr()..self.data().addr() + self.len) {
+            // SAFETY: the pointer came from malloc and is freed once.
+            unsafe { libc::free(self.allocation.as_ptr().cast()) }
+        }
     }
 }
 

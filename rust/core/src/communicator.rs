@@ -94,7 +94,7 @@ impl Communicator {
             );
         }
         match self.failure.get() {
-            None => Ok(()),
+            None => self.backend.check_caller(),
             Some(failure) if self.engine.is_stopped() => Err(failure.clone()),
             Some(failure) => Err(Error::new(
                 failure.kind(),
@@ -125,7 +125,11 @@ impl Communicator {
 
     /// Must succeed before a [`Task`] is detached.
     pub fn start_progress(&self) -> Result<()> {
-        self.engine.start_progress()
+        if self.backend.allows_progress_thread() {
+            self.engine.start_progress()
+        } else {
+            Ok(())
+        }
     }
 
     /// Gives the call its turn. The communicator must be [usable](Self::check_usable).
@@ -158,7 +162,7 @@ impl Communicator {
         if self.engine.poll(&mut job, &Turn::default()).is_none() {
             // With no thread the turn is taken all the same, during the next blocking call.
             let _ = self.start_progress();
-            self.engine.detach(job, false);
+            self.engine.detach(job);
         }
     }
 

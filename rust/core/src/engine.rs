@@ -175,10 +175,17 @@ impl Engine {
     }
 
     /// Hands a job to the progress thread.
-    pub fn detach(&self, job: Job, lingers: bool) -> Arc<Slot> {
-        let slot = self.queue.push(job, lingers);
+    pub fn detach(&self, job: Job) -> Arc<Slot> {
+        let slot = self.queue.push(job, true);
         self.rouse();
         slot
+    }
+
+    /// Advances the queue a little, where no progress thread does.
+    pub fn nudge(&self) {
+        if self.progress_thread.get().is_none() && self.process.is_current() {
+            self.note(self.queue.try_sweep());
+        }
     }
 
     /// Makes whoever is in charge of the queue look at it.
@@ -317,8 +324,6 @@ impl Engine {
             }
         }
         self.waiters.fetch_sub(1, SeqCst);
-        // A rejected call that came last has yet to tell its peers.
-        self.note(self.queue.sweep(false));
     }
 
     /// Fails every communicator with `fail`, ends all queued calls and stops the thread.

@@ -26,6 +26,11 @@ pub enum ErrorKind {
     Unusable,
 }
 
+impl ErrorKind {
+    /// The kinds that [`Error::relayed_by`] gives, for a backend to number.
+    pub const RELAYED: [Self; 3] = [Self::Peer, Self::PeerInterrupted, Self::Timeout];
+}
+
 /// An error whose message names the cause, the ranks and the remedy.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{}", .0.1)]
@@ -44,6 +49,30 @@ impl Error {
     /// What went wrong.
     pub fn kind(&self) -> ErrorKind {
         self.0.0
+    }
+
+    /// The error for ranks that went away in good order while they were needed.
+    pub fn left(ranks: &[usize], world_ranks: &[usize]) -> Self {
+        let who = name_members(ranks, world_ranks);
+        Self::new(
+            ErrorKind::Peer,
+            format!(
+                "{who} left: it exited, raised, shut down or closed the communicator. Look at its output; every rank must make every call."
+            ),
+        )
+    }
+
+    /// What the peers of `rank` raise when it has failed with this error.
+    pub fn relayed_by(&self, rank: usize) -> Self {
+        match self.kind() {
+            ErrorKind::Peer | ErrorKind::PeerInterrupted => self.clone(),
+            ErrorKind::Timeout if self.message().contains(" gave up first: ") => self.clone(),
+            ErrorKind::Timeout => Self::new(
+                ErrorKind::Timeout,
+                format!("rank {rank} gave up first: {self}"),
+            ),
+            _ => Self::new(ErrorKind::Peer, format!("rank {rank} failed: {self}")),
+        }
     }
 
     /// The text for the user.

@@ -19,6 +19,7 @@ mod fork;
 mod history;
 mod lane;
 mod portable;
+pub mod quarantine;
 mod queue;
 pub mod reduce;
 pub mod schedule;
@@ -37,7 +38,8 @@ mod world;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use backend::{
-    Backend, Doorbell, Envelope, NOTE_LIMIT, Patience, PerRank, Receiver, Sends, Startup, Transport,
+    Backend, Doorbell, Envelope, NOTE_LIMIT, Patience, PerRank, Receiver, Sends, Startup,
+    Transport, UNASKED_BYTES,
 };
 pub use block::{Block, prefer_huge_pages};
 pub use buffer::{Buffer, Piece, STRIDE};

@@ -38,6 +38,8 @@ pub fn log(level: Level, text: impl FnOnce() -> String) {
 pub struct Settings {
     /// `ALCOLL_BACKEND`, in lower case.
     pub backend: Option<String>,
+    /// `ALCOLL_CHECK`: whether to compare calls across ranks where that costs an exchange.
+    pub check: bool,
     /// `ALCOLL_TIMEOUT`: how long a call may stand still.
     pub timeout: Duration,
     /// `ALCOLL_PROGRESS_CPU`, for this rank.
@@ -83,7 +85,13 @@ impl Settings {
                 ),
             },
         };
+        let check = match variable("ALCOLL_CHECK").as_deref() {
+            None | Some("on" | "1" | "true" | "yes") => true,
+            Some("off" | "0" | "false" | "no") => false,
+            Some(other) => bail!(Value, "ALCOLL_CHECK is {other:?}. Set it to on or off."),
+        };
         Ok(Self {
+            check,
             backend: variable("ALCOLL_BACKEND"),
             timeout,
             progress_cpu: variable("ALCOLL_PROGRESS_CPU")

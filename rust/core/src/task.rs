@@ -63,7 +63,7 @@ impl Task<'_> {
             .flatten()
         {
             Some(result) => Slot::finished(result),
-            None => engine.detach(self.job, true),
+            None => engine.detach(self.job),
         };
         Request { engine, slot }
     }
@@ -103,6 +103,12 @@ impl Request {
     /// Whether the call has ended. In a forked child nothing runs, so there it has.
     pub fn is_done(&self) -> bool {
         self.slot.is_done() || !self.engine.process.is_current()
+    }
+
+    /// Like [`is_done`](Self::is_done), but first advances the work if no thread does.
+    pub fn test(&self) -> bool {
+        self.engine.nudge();
+        self.is_done()
     }
 
     /// Waits, helping all calls along. However the wait ends, the call goes on.

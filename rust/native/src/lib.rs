@@ -1,1 +1,12 @@
-//! Vendor libraries, each behind a small plugin that is loaded on first use.
+//! Vendor libraries, each behind a small plugin that is loaded on first use, and the backends that
+//! are built on them. This crate links none of them.
+
+#[doc(hidden)]
+pub mod abi;
+mod catalog;
+mod dynamic;
+pub mod mpi;
+mod plugin;
+
+pub use catalog::Catalog;
+pub use plugin::{Device, Plugin, Versions};

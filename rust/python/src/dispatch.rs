@@ -66,19 +66,24 @@ pub fn call<'py>(
                 Some(send) => send.finish_with(task, interrupt),
                 None => task.finish(interrupt),
             };
-            interruptibly(py, finish).inspect_err(|_| drop(plan.mark_written(py)))?
+            interruptibly(py, finish).inspect_err(|_| {
+                let _ = plan.mark_written(py);
+                plan.abandon();
+            })?
         }
     };
     handle::reap(py);
-    if !outcome
-        .as_ref()
-        .is_err_and(|error| error.kind() == ErrorKind::Mismatch)
-    {
-        plan.mark_written(py)?;
-    }
     match outcome {
-        Ok(outcome) => plan.finish(py, outcome),
-        Err(error) => Err(raise_after_wait(py, error)),
+        Ok(outcome) => plan
+            .mark_written(py)
+            .and_then(|()| plan.finish(py, outcome)),
+        Err(error) => {
+            if error.kind() != ErrorKind::Mismatch {
+                let _ = plan.mark_written(py);
+                plan.abandon();
+            }
+            Err(raise_after_wait(py, error))
+        }
     }
 }
 

@@ -46,19 +46,19 @@ impl Pending {
         self.requests.iter().all(Request::is_done)
     }
 
-    fn outcome(&self) -> alcoll_core::Result<Outcome> {
-        let mut outcomes = self.requests.iter().map(Request::take);
-        let first = outcomes.next().expect("a call has a request")?;
-        outcomes
-            .try_for_each(|outcome| outcome.map(drop))
-            .map(|()| first)
+    fn outcome(&self, plan: &mut Plan) -> alcoll_core::Result<Outcome> {
+        let outcomes = self.requests.iter().map(Request::take);
+        let outcome = outcomes.reduce(|first, other| first.and_then(|first| other.map(|_| first)));
+        outcome
+            .expect("a call has a request")
+            .inspect_err(|_| plan.abandon())
     }
 
     /// The result of a call that is done.
     fn settle(&self, py: Python<'_>) -> &Result<Py<PyAny>, Failure> {
         self.result.get_or_init_py_attached(py, || {
             let mut plan = lock(&self.plan).take().expect("a call is settled once");
-            let outcome = self.outcome().map_err(Failure::Call)?;
+            let outcome = self.outcome(&mut plan).map_err(Failure::Call)?;
             let result = catch_unwind(AssertUnwindSafe(|| {
                 plan.finish(py, outcome).map(Bound::unbind)
             }));
@@ -75,7 +75,11 @@ impl Pending {
             Some(Ok(_)) => None,
             Some(Err(Failure::Python(error))) => Some(error.to_string()),
             Some(Err(Failure::Call(error))) => Some(error.to_string()),
-            None => self.outcome().err().map(|error| error.to_string()),
+            None => {
+                let plan = lock(&self.plan).take();
+                plan.and_then(|mut plan| self.outcome(&mut plan).err())
+                    .map(|error| error.to_string())
+            }
         };
         if let Some(error) = error {
             log(Level::Warn, || {
@@ -119,7 +123,7 @@ impl Handle {
 impl Handle {
     /// Whether the call has ended, well or badly. `wait()` then returns at once.
     fn done(&self, py: Python<'_>) -> PyResult<bool> {
-        let done = self.pending().is_done();
+        let done = self.pending().requests.iter().all(Request::test);
         if done {
             py.check_signals()?;
             self.pending().settle(py);

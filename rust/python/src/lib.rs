@@ -2,6 +2,7 @@
 
 mod api;
 mod arguments;
+mod backends;
 mod communicator;
 mod dispatch;
 mod errors;
@@ -11,6 +12,7 @@ mod launch;
 mod memory;
 mod nesting;
 mod plan;
+mod plugins;
 mod recipe;
 mod session;
 
@@ -24,5 +26,6 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     errors::register(module)?;
     api::register(module)?;
     session::register(module)?;
+    plugins::register(module)?;
     launch::register(module)
 }

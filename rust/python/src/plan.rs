@@ -1,6 +1,6 @@
 //! The Python side of one call: what it keeps alive, and how its result comes about.
 
-use alcoll_core::{Block, Call, Kind, Outcome, Received, Shape};
+use alcoll_core::{Block, Call, Kind, Outcome, Received, Shape, quarantine};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyList};
@@ -184,6 +184,15 @@ impl Plan {
     #[inline]
     pub fn mark_written(&self, py: Python<'_>) -> PyResult<()> {
         self.holdings.mark_written(py)
+    }
+
+    /// For a call that failed or was interrupted. A library that could not be stopped may still
+    /// touch its tensors.
+    #[cold]
+    pub fn abandon(&mut self) {
+        if quarantine::is_active() {
+            std::mem::forget(std::mem::take(self));
+        }
     }
 
     /// Whether finishing changes anything but the result.

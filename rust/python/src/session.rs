@@ -10,15 +10,13 @@ use std::time::{Duration, Instant};
 
 use alcoll_core::{Communicator, Process, Settings, World, lock, mix_text, timeout_from_seconds};
 use alcoll_launch::Identity;
-use alcoll_shm::LocalStartup;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
+use crate::backends::{self, Choice, Chosen, Foreign};
 use crate::communicator::PyCommunicator;
 use crate::errors::{BackendError, Error, LOST_A_PEER, interruptibly, raise, raise_after_wait};
 use crate::handle;
-
-const BACKENDS: [&str; 5] = ["shm", "mpi", "nccl", "oneccl", "host-transfer"];
 
 /// Tells the processes that a rank starts that its place in the job is taken.
 const JOINED: &str = "_ALCOLL_JOINED";
@@ -26,10 +24,20 @@ const JOINED: &str = "_ALCOLL_JOINED";
 /// The longest that a rank which lost a peer waits at exit for that peer to end first.
 const OUTLIVE: Duration = Duration::from_secs(2);
 
+/// The arguments of `init`.
+#[derive(Clone, Copy, Default)]
+struct Wishes {
+    backend: Option<Choice>,
+    timeout: Option<Duration>,
+    foreign: Option<Foreign>,
+}
+
 struct Session {
     world: World,
     identity: Identity,
-    startup: Arc<LocalStartup>,
+    chosen: Chosen,
+    /// The place that the launcher gave this process.
+    launched: String,
     process: Process,
     object: Py<PyCommunicator>,
 }
@@ -37,8 +45,6 @@ struct Session {
 static CURRENT: Mutex<Option<Arc<Session>>> = Mutex::new(None);
 static JOINING: Mutex<Option<(Process, ThreadId)>> = Mutex::new(None);
 static IMPORTED_IN: OnceLock<Process> = OnceLock::new();
-/// The place in the job of the process that imported alcoll. Its forks must not take it.
-static LAUNCHED_AS: Mutex<Option<String>> = Mutex::new(None);
 static HAS_TRIED: AtomicBool = AtomicBool::new(false);
 static EXITING: AtomicBool = AtomicBool::new(false);
 
@@ -51,11 +57,7 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(size, module)?)?;
     module.add_function(wrap_pyfunction!(local_rank, module)?)?;
     module.add_function(wrap_pyfunction!(local_size, module)?)?;
-    *lock(&LAUNCHED_AS) = identify()
-        .ok()
-        .filter(|identity| identity.size > 1)
-        .as_ref()
-        .map(place);
+
     let hook = wrap_pyfunction!(at_exit, module)?;
     module
         .py()
@@ -77,7 +79,7 @@ fn with_current<T>(read: impl FnOnce(&Arc<Session>) -> T) -> Option<T> {
 pub fn communicator(py: Python<'_>) -> PyResult<Arc<Communicator>> {
     match with_current(|session| session.world.communicator().clone()) {
         Some(communicator) => Ok(communicator),
-        None => Ok(join(py, None, None)?.world.communicator().clone()),
+        None => Ok(join(py, Wishes::default())?.world.communicator().clone()),
     }
 }
 
@@ -103,21 +105,16 @@ fn is_forked() -> bool {
 fn is_bystander(identity: &Identity) -> bool {
     let inherited = lock(&CURRENT)
         .as_ref()
-        .is_some_and(|session| place(&session.identity) == place(identity));
+        .is_some_and(|session| session.launched == place(identity));
     let mark = std::env::var(JOINED).unwrap_or_default();
     inherited
-        || (is_forked() && *lock(&LAUNCHED_AS) == Some(place(identity)))
         || mark.split_once(':').is_some_and(|(pid, taken)| {
             taken == place(identity) && pid != std::process::id().to_string()
         })
 }
 
 #[cold]
-fn join(
-    py: Python<'_>,
-    backend: Option<&str>,
-    timeout: Option<Duration>,
-) -> PyResult<Arc<Session>> {
+fn join(py: Python<'_>, wishes: Wishes) -> PyResult<Arc<Session>> {
     let us = (Process::current(), thread::current().id());
     loop {
         if let Some(session) = with_current(Arc::clone) {
@@ -136,7 +133,7 @@ fn join(
         py.check_signals()?;
     }
     *lock(&JOINING) = Some(us);
-    let session = start(py, backend, timeout).map(Arc::new);
+    let session = start(py, wishes).map(Arc::new);
     if let Ok(session) = &session {
         // What a parent process left here is not ours to end.
         std::mem::forget(lock(&CURRENT).replace(session.clone()));
@@ -145,14 +142,9 @@ fn join(
     session
 }
 
-fn start(py: Python<'_>, backend: Option<&str>, timeout: Option<Duration>) -> PyResult<Session> {
-    let identity = identify()?;
-    let Identity {
-        rank,
-        size,
-        local_size,
-        ..
-    } = identity;
+fn start(py: Python<'_>, wishes: Wishes) -> PyResult<Session> {
+    let mut identity = identify()?;
+    let Identity { rank, size, .. } = identity;
     if EXITING.load(Relaxed) {
         return Err(Error::new_err(
             "alcoll has shut down because Python is exiting. Make this call earlier.",
@@ -163,38 +155,38 @@ fn start(py: Python<'_>, backend: Option<&str>, timeout: Option<Duration>) -> Py
         )));
     }
     let mut settings = Settings::from_environment(identity.local_rank).map_err(raise)?;
-    settings.timeout = timeout.unwrap_or(settings.timeout);
-    check_backend(backend.or(settings.backend.as_deref()))?;
-    if local_size != size {
-        return Err(BackendError::new_err(format!(
-            "{} put only {local_size} of the {size} ranks on this host, and backend shm reaches no other. Run all ranks on one host.",
-            identity.launcher
-        )));
-    }
+    settings.timeout = wishes.timeout.unwrap_or(settings.timeout);
+    let choice = wishes.backend.map_or_else(
+        || backends::parse(settings.backend.as_deref()),
+        |choice| Ok(Some(choice)),
+    )?;
+    let launched = place(&identity);
+    let chosen = Chosen::new(py, choice, wishes.foreign, &mut identity, &settings)?;
     HAS_TRIED.store(true, Relaxed);
     // Before the wait, during which another thread may start a worker.
     if size > 1 {
-        environ(py)?.set_item(
-            JOINED,
-            format!("{}:{}", std::process::id(), place(&identity)),
-        )?;
+        environ(py)?.set_item(JOINED, format!("{}:{launched}", std::process::id()))?;
     }
-    let watched = identity.clone();
-    let startup = Arc::new(LocalStartup::new(&identity.job, rank, size, move |rank| {
-        watched.has_exited(rank)
-    }));
     let world = interruptibly(py, |interrupt| {
-        World::start(&settings, rank, size, startup.clone(), interrupt)
+        World::start(
+            &settings,
+            identity.rank,
+            identity.size,
+            chosen.startup(),
+            interrupt,
+        )
     });
     let world = world
         .and_then(|world| world.map_err(|error| raise_after_wait(py, error)))
         .inspect_err(|_| unmark(py))?;
 
+    chosen.amend(&mut identity);
     let object = Py::new(py, PyCommunicator::new(world.communicator().clone()))?;
     Ok(Session {
         world,
         identity,
-        startup,
+        chosen,
+        launched,
         process: Process::current(),
         object,
     })
@@ -208,24 +200,18 @@ fn unmark(py: Python<'_>) {
     let _ = environ(py).and_then(|environ| environ.call_method1("pop", (JOINED, py.None())));
 }
 
-fn check_backend(name: Option<&str>) -> PyResult<()> {
-    match name.map(str::to_lowercase).as_deref() {
-        None | Some("shm" | "auto") => Ok(()),
-        Some(name) if BACKENDS.contains(&name) => Err(BackendError::new_err(format!(
-            "backend {name} is not part of this build of alcoll. Leave ALCOLL_BACKEND and init's backend unset, or choose shm."
-        ))),
-        Some(name) => Err(PyValueError::new_err(format!(
-            "unknown backend {name:?} in ALCOLL_BACKEND or init. This build has: shm."
-        ))),
-    }
-}
-
 /// Join the job and wait for all ranks. Optional: the first call does it.
 ///
 /// `timeout` is how many seconds a call may stand still. A repeat changes only that.
+/// `comm` is an mpi4py communicator whose ranks are to be the world.
 #[pyfunction]
-#[pyo3(signature = (backend=None, timeout=None))]
-fn init(py: Python<'_>, backend: Option<&str>, timeout: Option<f64>) -> PyResult<()> {
+#[pyo3(signature = (backend=None, timeout=None, *, comm=None))]
+fn init(
+    py: Python<'_>,
+    backend: Option<&str>,
+    timeout: Option<f64>,
+    comm: Option<&Bound<'_, PyAny>>,
+) -> PyResult<()> {
     let invalid = |seconds| {
         PyValueError::new_err(format!(
             "timeout must be a positive number of seconds, not {seconds}"
@@ -234,12 +220,20 @@ fn init(py: Python<'_>, backend: Option<&str>, timeout: Option<f64>) -> PyResult
     let timeout = timeout
         .map(|seconds| timeout_from_seconds(seconds).ok_or_else(|| invalid(seconds)))
         .transpose()?;
-    check_backend(backend)?;
-    // A program that forks to become a daemon says so by calling this in the child.
-    if is_forked() {
-        lock(&LAUNCHED_AS).take();
+    let wishes = Wishes {
+        backend: backends::parse(backend)?,
+        timeout,
+        foreign: comm.map(Foreign::new).transpose()?,
+    };
+    if let Some(current) = with_current(|session| session.chosen.choice())
+        && (comm.is_some() || wishes.backend.is_some_and(|wish| wish != current))
+    {
+        return Err(Error::new_err(
+            "alcoll has started already, with another backend or communicator. Call init before any other function, or shutdown() first.",
+        ));
     }
-    let session = join(py, backend, timeout)?;
+
+    let session = join(py, wishes)?;
     timeout.inspect(|&timeout| session.world.set_timeout(timeout));
     Ok(())
 }
@@ -261,8 +255,9 @@ pub fn shutdown(py: Python<'_>) -> PyResult<()> {
 #[pyfunction]
 fn at_exit(py: Python<'_>) -> PyResult<()> {
     EXITING.store(true, Relaxed);
-    let Some(startup) = with_current(|session| session.startup.clone()) else {
-        return Ok(());
+    backends::note_crash(py);
+    let Some(Chosen::Shm(startup)) = with_current(|session| session.chosen.clone()) else {
+        return shutdown(py);
     };
     // Launchers blame the process that ends first. That should be the rank whose exception or
     // exit made this one fail, however long its interpreter takes to wind down.
@@ -296,7 +291,7 @@ pub fn is_world(communicator: &Bound<'_, PyCommunicator>) -> bool {
 /// The communicator of all ranks.
 #[pyfunction]
 fn world(py: Python<'_>) -> PyResult<Py<PyCommunicator>> {
-    Ok(join(py, None, None)?.object.clone_ref(py))
+    Ok(join(py, Wishes::default())?.object.clone_ref(py))
 }
 
 /// Asking joins the job only if it is a rank's first call. A worker, or one rank alone after a
@@ -308,7 +303,7 @@ fn ask(py: Python<'_>, question: fn(&Identity) -> usize) -> PyResult<usize> {
     let identity = identify()?;
     let first = !HAS_TRIED.load(Relaxed) && !EXITING.load(Relaxed) && !is_forked();
     if first && !is_bystander(&identity) {
-        join(py, None, None)?;
+        join(py, Wishes::default())?;
     }
     Ok(question(&identity))
 }

@@ -8,13 +8,10 @@ use std::ops::Range;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed, Ordering::SeqCst, fence};
 
-use alcoll_core::{Block, Buffer, Envelope, Result, Transport, Work, lock, turn};
+use alcoll_core::{Block, Buffer, Envelope, Result, Transport, UNASKED_BYTES, Work, lock, turn};
 
 use crate::Shm;
 use crate::protocol::steps::Board;
-
-/// The most that is parked before any receive needs it to be.
-const UNASKED: usize = 64 << 20;
 
 /// The most that one poll moves, so that the writer's copy overlaps the reader's.
 const BURST: usize = 64 << 10;
@@ -282,7 +279,7 @@ impl Shm {
     fn take_unasked(&self, from: usize) -> bool {
         let channel = &self.mailbox.channels[from];
         let admit = |envelope: &Envelope| {
-            self.mailbox.parked_bytes.load(Relaxed) + envelope.bytes as usize <= UNASKED
+            self.mailbox.parked_bytes.load(Relaxed) + envelope.bytes as usize <= UNASKED_BYTES
         };
         let mut parked = lock(&channel.parked);
         let free = !channel.receiving.load(SeqCst) && !channel.torn.load(SeqCst);

@@ -25,18 +25,11 @@ const TEXT: usize = 2048;
 const EMPTY: u32 = 0;
 const CLAIMED: u32 = 1;
 
-/// The kinds that peers raise as they are. The record's state is 2 more than the index.
-const RELAYED: [ErrorKind; 3] = [
-    ErrorKind::Peer,
-    ErrorKind::PeerInterrupted,
-    ErrorKind::Timeout,
-];
-
 /// The first failure of any rank, so that all report the cause and not its consequences.
 #[repr(C)]
 pub struct FailureRecord {
+    /// Once written, 2 more than the index of the kind.
     state: AtomicU32,
-    reporter: AtomicU32,
     len: AtomicU32,
     text: [AtomicU8; TEXT],
 }
@@ -48,37 +41,31 @@ impl FailureRecord {
             .compare_exchange(EMPTY, CLAIMED, SeqCst, SeqCst)
             .is_ok()
         {
-            let kind = RELAYED.iter().position(|&kind| kind == error.kind());
-            let text = kind.map_or_else(
-                || format!("rank {rank} failed: {error}"),
-                |_| error.to_string(),
+            let relayed = error.relayed_by(rank);
+            let (kind, text) = (
+                ErrorKind::RELAYED
+                    .iter()
+                    .position(|&kind| kind == relayed.kind()),
+                relayed.message(),
             );
             self.text
                 .iter()
                 .zip(text.bytes())
                 .for_each(|(slot, byte)| slot.store(byte, Relaxed));
             self.len.store(text.len().min(TEXT) as u32, Relaxed);
-            self.reporter.store(rank as u32, Relaxed);
             self.state.store(2 + kind.unwrap_or(0) as u32, SeqCst);
         }
     }
 
     pub fn read(&self) -> Option<Error> {
-        let kind = *RELAYED.get(self.state.load(SeqCst).checked_sub(2)? as usize)?;
+        let kind = *ErrorKind::RELAYED.get(self.state.load(SeqCst).checked_sub(2)? as usize)?;
         let bytes: Vec<u8> = self
             .text
             .iter()
             .take(self.len.load(Relaxed) as usize)
             .map(|byte| byte.load(Relaxed))
             .collect();
-        let text = String::from_utf8_lossy(&bytes);
-        let reporter = self.reporter.load(Relaxed);
-        Some(match kind {
-            ErrorKind::Timeout => {
-                Error::new(kind, format!("rank {reporter} gave up first: {text}"))
-            }
-            _ => Error::new(kind, text),
-        })
+        Some(Error::new(kind, String::from_utf8_lossy(&bytes)))
     }
 }
 
@@ -203,16 +190,15 @@ impl Segment {
     }
 
     fn departure(&self, state: State, ranks: &[usize]) -> Error {
+        let world_ranks = self.world_ranks.get().map_or(&[][..], Vec::as_slice);
         let what = match state {
             State::Dead => {
                 "died: killed, crashed, or ended without Python's exit handlers. Look at its output, and for the out-of-memory killer in dmesg."
             }
-            State::Left => {
-                "left: it exited, raised, shut down or closed the communicator. Look at its output; every rank must make every call."
-            }
+            State::Left => return Error::left(ranks, world_ranks),
             _ => "failed. Look at its output.",
         };
-        let who = name_members(ranks, self.world_ranks.get().map_or(&[], Vec::as_slice));
+        let who = name_members(ranks, world_ranks);
         Error::new(ErrorKind::Peer, format!("{who} {what}"))
     }
 }

@@ -1,0 +1,356 @@
+//! One MPI communicator, as core sees it.
+
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed, Ordering::SeqCst};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use alcoll_core::{
+    Backend, Block, Buffer, Device, Doorbell, Error, ErrorKind, Op, Patience, Receiver, Result,
+    Sends, Stamp, Transport, Turn, Work, lock, turn,
+};
+
+use super::library::Library;
+use super::post::{Closed, Post};
+use super::request::Request;
+use crate::abi::{self, Handle, Ranks, Reduction};
+use crate::plugin::invoke;
+
+/// What a reduction or a packed broadcast moves at a time. It keeps MPI's temporary buffers, and
+/// ours, small enough for malloc to reuse and for the cache to hold.
+pub const WINDOW: usize = 4 << 20;
+
+pub struct Mpi {
+    pub library: &'static Library,
+    pub group: Handle,
+    pub rank: usize,
+    pub size: usize,
+    pub checks: bool,
+    /// For the check: two words, and how they are reduced.
+    pub words: Block,
+    pub bitwise_or: Reduction,
+    /// Set when a message was given up.
+    pub untidy: AtomicBool,
+    world_ranks: Vec<usize>,
+    /// Taken only by drop.
+    post: Mutex<Option<Post>>,
+    /// Collectives that have ended, which all ranks count alike.
+    finished: AtomicU64,
+    running: AtomicUsize,
+    has_left: AtomicBool,
+}
+
+/// Counts a call as running, until dropped.
+pub struct Running<'a>(&'a AtomicUsize);
+
+impl Drop for Running<'_> {
+    fn drop(&mut self) {
+        self.0.fetch_sub(1, SeqCst);
+    }
+}
+
+impl Mpi {
+    pub fn new(
+        library: &'static Library,
+        group: Handle,
+        checks: bool,
+        world_ranks: Vec<usize>,
+    ) -> Result<Self> {
+        let (mut ranks, mut bitwise_or) = (Ranks::default(), Reduction::default());
+        // SAFETY: the group is live, and the calls fill the structs.
+        unsafe {
+            let _guard = library.enter();
+            invoke!(library.plugin, group_ranks(group, &mut ranks))?;
+            invoke!(
+                library.plugin,
+                reduction_builtin(abi::INT64, abi::BOR, &mut bitwise_or)
+            )?;
+        }
+        library.tidy();
+        let (rank, size) = (ranks.rank as usize, ranks.size as usize);
+        let post = Mutex::new(Some(Post::new(library, group, rank, size)?));
+        let (untidy, finished, running, has_left) = Default::default();
+        Ok(Self {
+            library,
+            group,
+            rank,
+            size,
+            checks,
+            words: Block::new(16)?,
+            bitwise_or,
+            untidy,
+            world_ranks,
+            post,
+            finished,
+            running,
+            has_left,
+        })
+    }
+
+    pub fn with_post<T>(&self, use_it: impl FnOnce(&mut Post) -> Result<T>) -> Result<T> {
+        use_it(lock(&self.post).as_mut().expect("taken only by drop"))
+    }
+
+    pub fn run(&self) -> Running<'_> {
+        self.running.fetch_add(1, SeqCst);
+        Running(&self.running)
+    }
+
+    /// Why `rank` takes no further part, if it has said so.
+    pub fn departure_of(&self, post: &Post, rank: usize) -> Option<Error> {
+        let departure = post.sources.get(&rank)?.departure.as_ref()?;
+        Some(
+            departure
+                .failure
+                .clone()
+                .unwrap_or_else(|| Error::left(&[rank], &self.world_ranks)),
+        )
+    }
+
+    /// Waits for the operations of a collective.
+    #[inline]
+    pub async fn complete(&self, mut requests: &mut [Request]) -> Result<()> {
+        let mut audits = 0;
+        turn::until(|turn| {
+            turn.poll_again_soon();
+            while let Some(first) = requests.first_mut() {
+                match first.test() {
+                    Ok(true) => requests = &mut std::mem::take(&mut requests)[1..],
+                    Ok(false) if turn.is_audit() => {
+                        audits += 1;
+                        return self
+                            .with_post(|post| self.audit(post, turn, audits))
+                            .err()
+                            .map(Err);
+                    }
+                    Ok(false) => return None,
+                    Err(error) => return Some(Err(error)),
+                }
+                turn.progress();
+            }
+            Some(Ok(()))
+        })
+        .await
+    }
+
+    #[cold]
+    fn audit(&self, post: &mut Post, turn: &Turn, audits: usize) -> Result<()> {
+        post.collect_all()?;
+        let call = self.finished.load(Relaxed) + 1;
+        let others = || (0..self.size).filter(|&rank| rank != self.rank);
+        let departure = |rank: &usize| {
+            post.sources
+                .get(rank)?
+                .departure
+                .as_ref()
+                .filter(|departure| departure.finished < call)
+        };
+        // A failure names its cause, so it comes before the ranks that merely left.
+        let failed = others()
+            .find(|rank| departure(rank).is_some_and(|departure| departure.failure.is_some()));
+        if let Some(error) = failed
+            .or_else(|| others().find(|rank| departure(rank).is_some()))
+            .and_then(|rank| self.departure_of(post, rank))
+        {
+            return Err(error);
+        }
+        let mut silent = others()
+            .filter(|rank| {
+                post.sources
+                    .get(rank)
+                    .is_none_or(|source| source.waiting_in < call)
+            })
+            .peekable();
+        if silent.peek().is_some() {
+            turn.awaits(silent)
+        } else {
+            turn.awaits(others())
+        }
+        // This takes a message to every rank, so larger jobs stand still for longer first.
+        if audits == 2 + self.size / 16 {
+            post.say_waiting(call)
+        } else {
+            Ok(())
+        }
+    }
+
+    fn collective<'a, T>(
+        &'a self,
+        work: impl Future<Output = Result<T>> + Send + 'a,
+    ) -> Work<'a, T> {
+        Box::pin(async move {
+            let _running = self.run();
+            let result = work.await;
+            if result
+                .as_ref()
+                .err()
+                .is_none_or(|error| error.kind() == ErrorKind::Mismatch)
+            {
+                self.finished
+                    .store(self.finished.load(Relaxed) + 1, Relaxed);
+            }
+            result
+        })
+    }
+
+    async fn subgroup(&self, members: &[usize]) -> Result<Box<dyn Backend>> {
+        let (parent, listed): (_, Vec<i32>) = (
+            self.group,
+            members.iter().map(|&member| member as i32).collect(),
+        );
+        let others: Vec<_> = members
+            .iter()
+            .copied()
+            .filter(|&member| member != self.rank)
+            .collect();
+        let select = self.library.blocking(&others, move |plugin| {
+            let mut group = 0;
+            // SAFETY: a parent that a rank has given up on is never freed, and the call fills `group`.
+            unsafe {
+                invoke!(
+                    plugin,
+                    group_select(parent, listed.as_ptr(), listed.len() as i32, &mut group)
+                )
+            }
+            .map(|_| group)
+        });
+        let _running = self.run();
+        let world_ranks = members
+            .iter()
+            .map(|&member| self.world_ranks[member])
+            .collect();
+        Ok(Box::new(Self::new(
+            self.library,
+            select.await?,
+            self.checks,
+            world_ranks,
+        )?))
+    }
+
+    fn say_goodbye(&self, failure: Option<&Error>) {
+        if self.library.check_caller().is_ok() && !self.has_left.swap(true, SeqCst) {
+            let untidy = self.untidy.load(SeqCst) || self.running.load(SeqCst) > 0;
+            // If MPI has broken down there is nobody to tell, and the launcher ends the job.
+            let _ = self
+                .with_post(|post| post.say_goodbye(self.finished.load(Relaxed), failure, untidy));
+        }
+    }
+}
+
+impl Drop for Mpi {
+    fn drop(&mut self) {
+        let post = lock(&self.post).take().expect("taken only here");
+        if self.library.process.is_current() {
+            let unsaid = (!self.has_left.load(SeqCst)).then(|| self.finished.load(Relaxed));
+            lock(&self.library.closed).push(Closed::new(post, unsaid));
+        } else {
+            std::mem::forget(post);
+        }
+    }
+}
+
+impl Backend for Mpi {
+    fn name(&self) -> &'static str {
+        "mpi"
+    }
+
+    fn accepts(&self, device: Device) -> bool {
+        device == Device::Host
+    }
+
+    fn check_caller(&self) -> Result<()> {
+        self.library.check_caller()
+    }
+
+    fn allows_progress_thread(&self) -> bool {
+        self.library.is_thread_safe()
+    }
+
+    fn barrier<'a>(&'a self, stamp: &'a Stamp<'a>) -> Work<'a> {
+        self.collective(self.compare(stamp))
+    }
+
+    fn reduce<'a>(
+        &'a self,
+        stamp: &'a Stamp<'a>,
+        input: &'a Buffer,
+        output: &'a Buffer,
+        op: Op,
+        root: Option<usize>,
+    ) -> Work<'a> {
+        self.collective(async move {
+            self.check(stamp).await?;
+            self.reduce_windows(input, output, op, root).await
+        })
+    }
+
+    fn reduce_scatter<'a>(
+        &'a self,
+        stamp: &'a Stamp<'a>,
+        inputs: &'a [Buffer],
+        output: &'a Buffer,
+        op: Op,
+    ) -> Work<'a> {
+        self.collective(async move {
+            self.check(stamp).await?;
+            self.reduce_scatter_windows(inputs, output, op).await
+        })
+    }
+
+    fn broadcast<'a>(&'a self, stamp: &'a Stamp<'a>, buffer: &'a Buffer, root: usize) -> Work<'a> {
+        self.collective(async move {
+            self.check(stamp).await?;
+            self.broadcast_windows(buffer, root).await
+        })
+    }
+
+    fn exchange<'a>(
+        &'a self,
+        stamp: &'a Stamp<'a>,
+        note: &'a [u8],
+        sends: &'a Sends,
+        receiver: &'a mut dyn Receiver,
+    ) -> Work<'a> {
+        self.collective(async move {
+            self.check(stamp).await?;
+            self.swap(note, sends, receiver).await
+        })
+    }
+
+    fn split<'a>(&'a self, members: &'a [usize], _serial: u64) -> Work<'a, Box<dyn Backend>> {
+        Box::pin(self.subgroup(members))
+    }
+
+    fn transport(&self) -> &dyn Transport {
+        self
+    }
+
+    fn doorbell(&self) -> Arc<dyn Doorbell> {
+        Arc::new(Naps)
+    }
+
+    fn leave(&self, failure: Option<&Error>) {
+        self.say_goodbye(failure);
+    }
+}
+
+/// MPI moves data only while it is polled, and wakes nobody.
+struct Naps;
+
+impl Doorbell for Naps {
+    fn arm(&self) -> u32 {
+        0
+    }
+
+    fn sleep(&self, _: u32, limit: Duration) {
+        std::thread::sleep(limit.min(Duration::from_millis(1)));
+    }
+
+    fn ring(&self) {}
+
+    fn patience(&self) -> Patience {
+        Patience {
+            spin: Duration::from_micros(10),
+            yielding: Duration::from_millis(100),
+        }
+    }
+}

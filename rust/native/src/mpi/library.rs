@@ -1,0 +1,218 @@
+//! MPI's life in this process. It starts once and ends once, at exit, and only if we started it.
+
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Mutex, MutexGuard, OnceLock, mpsc};
+use std::thread::{self, ThreadId};
+use std::time::{Duration, Instant};
+
+use alcoll_core::{Error, ErrorKind, Process, Result, bail, lock, quarantine, turn};
+
+use super::post::Closed;
+use crate::abi::{self, Runtime};
+use crate::plugin::{Plugin, invoke};
+
+/// How long a process that has given up on a call waits for the others at exit.
+const PATIENCE_AFTER_FAILURE: Duration = Duration::from_secs(10);
+
+static LIBRARY: OnceLock<Library> = OnceLock::new();
+
+pub struct Library {
+    pub plugin: &'static Plugin,
+    pub process: Process,
+    /// The one thread that may call, at the lowest thread levels.
+    only_thread: Option<ThreadId>,
+    /// Taken around each call unless any thread may call at any time.
+    serial: Option<Mutex<()>>,
+    /// Ends the thread that started MPI, which then stops it. Absent if someone else started it.
+    owner: Mutex<Option<(mpsc::Sender<()>, thread::JoinHandle<()>)>>,
+    /// Communicators that this rank has left and others have not.
+    pub closed: Mutex<Vec<Closed>>,
+}
+
+fn runtime(plugin: &Plugin) -> Result<Runtime> {
+    let mut runtime = Runtime::default();
+    // SAFETY: the call fills the struct, and is allowed at any time on any thread.
+    unsafe { invoke!(plugin, runtime(&mut runtime)) }?;
+    if runtime.stopped != 0 {
+        bail!(
+            Backend,
+            "MPI has been finalised. Call alcoll.shutdown() before MPI.Finalize(), or leave both to the exit."
+        );
+    }
+    Ok(runtime)
+}
+
+fn spawn<T: Send + 'static>(
+    work: impl FnOnce() -> T + Send + 'static,
+) -> Result<thread::JoinHandle<T>> {
+    let failed = |error| {
+        Error::new(
+            ErrorKind::Backend,
+            format!("cannot start a thread: {error}. Raise ulimit -u."),
+        )
+    };
+    thread::Builder::new()
+        .name("alcoll-mpi".into())
+        .stack_size(8 << 20)
+        .spawn(work)
+        .map_err(failed)
+}
+
+/// Waits for what a thread reports. `awaited` are the ranks that it may be waiting for.
+async fn receive<T>(report: mpsc::Receiver<Result<T>>, awaited: &[usize]) -> Result<T> {
+    turn::until(move |turn| {
+        turn.poll_again_soon();
+        if turn.is_audit() {
+            turn.awaits(awaited.iter().copied());
+        }
+        report.try_recv().ok()
+    })
+    .await
+}
+
+impl Library {
+    /// Starts MPI, unless that is done.
+    pub async fn get(plugin: &'static Plugin, others: &[usize]) -> Result<&'static Self> {
+        static STARTING: AtomicBool = AtomicBool::new(false);
+        if let Some(library) = LIBRARY.get() {
+            return library.check_caller().map(|()| library);
+        } else if STARTING.load(SeqCst) {
+            bail!(
+                Backend,
+                "an earlier attempt to start MPI did not finish, and MPI starts only once. Restart the job."
+            );
+        }
+        let mut owner = None;
+        if runtime(plugin)?.started == 0 {
+            // MPI_Init waits for all ranks with no way out, and the same thread must finalise.
+            let ((report, started), (stop, stopped)) = (mpsc::channel(), mpsc::channel::<()>());
+            let thread = spawn(move || {
+                // SAFETY: these calls take no arguments, and come in this order.
+                unsafe {
+                    let _ = report.send(invoke!(plugin, start()));
+                    if stopped.recv().is_ok() && runtime(plugin).is_ok() {
+                        let _ = invoke!(plugin, stop());
+                    }
+                }
+            })?;
+            STARTING.store(true, SeqCst);
+            receive(started, others).await?;
+            owner = Some((stop, thread));
+        }
+        let Runtime {
+            threads,
+            on_main_thread,
+            ..
+        } = runtime(plugin)?;
+        if threads == abi::THREADS_MAIN && on_main_thread == 0 {
+            bail!(
+                Backend,
+                "this MPI takes calls only from the thread that started it. Import mpi4py first, and call alcoll from that thread."
+            );
+        }
+        Ok(LIBRARY.get_or_init(|| Self {
+            plugin,
+            process: Process::current(),
+            only_thread: (threads == abi::THREADS_MAIN).then(|| thread::current().id()),
+            serial: (threads != abi::THREADS_ANY).then(Mutex::default),
+            owner: Mutex::new(owner),
+            closed: Mutex::default(),
+        }))
+    }
+
+    /// Whether a thread of ours may call while the user's code does.
+    pub fn is_thread_safe(&self) -> bool {
+        self.serial.is_none()
+    }
+
+    #[inline]
+    pub fn may_call(&self) -> bool {
+        self.only_thread
+            .is_none_or(|only| only == thread::current().id())
+    }
+
+    /// Refuses a thread that MPI's level excludes, and any call after MPI's end.
+    #[inline]
+    pub fn check_caller(&self) -> Result<()> {
+        if !self.may_call() {
+            bail!(
+                Backend,
+                "MPI was started with a thread level that admits only its main thread. Call alcoll from there, or start MPI with MPI_THREAD_MULTIPLE."
+            );
+        }
+        runtime(self.plugin).map(drop)
+    }
+
+    /// Hold the result over a call of the plugin.
+    #[inline]
+    pub fn enter(&self) -> Option<MutexGuard<'_, ()>> {
+        self.serial.as_ref().map(lock)
+    }
+
+    /// Makes a call that blocks until `others` make it too: on a thread of its own where MPI
+    /// allows, so that the wait can end.
+    pub async fn blocking<T: Send + 'static>(
+        &'static self,
+        others: &[usize],
+        call: impl FnOnce(&Plugin) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        if !self.is_thread_safe() {
+            let _guard = self.enter();
+            return call(self.plugin);
+        }
+        let (report, result) = mpsc::channel();
+        spawn(move || report.send(call(self.plugin)).is_ok())?;
+        let mut unfinished = Unfinished(true);
+        let result = receive(result, others).await;
+        unfinished.0 = false;
+        result
+    }
+
+    /// Frees the communicators that all ranks have left. Tells whether none remains.
+    pub fn tidy(&self) -> bool {
+        let mut closed = lock(&self.closed);
+        closed.retain_mut(|closed| !closed.try_release());
+        closed.is_empty()
+    }
+}
+
+/// Records that a thread may be stuck in MPI for good.
+struct Unfinished(bool);
+
+impl Drop for Unfinished {
+    fn drop(&mut self) {
+        if self.0 {
+            quarantine::hold(&[0]);
+        }
+    }
+}
+
+/// Ends this process's use of MPI. Call it last at exit, with `crashed` after an uncaught error:
+/// that ends the job, whose other ranks might otherwise wait for ever in calls of their own.
+pub fn finish(crashed: bool) {
+    let Some(library) = LIBRARY
+        .get()
+        .filter(|library| library.process.is_current() && library.check_caller().is_ok())
+    else {
+        return;
+    };
+    if crashed {
+        // SAFETY: MPI is running, and this thread may call it.
+        let _ = unsafe { invoke!(library.plugin, abort(1)) };
+    }
+    // Like MPI_Finalize this waits for slower ranks, unless a call has been given up.
+    let started = Instant::now();
+    let wait = |done: &dyn Fn() -> bool| loop {
+        if done() || (quarantine::is_active() && started.elapsed() > PATIENCE_AFTER_FAILURE) {
+            return done();
+        }
+        thread::sleep(
+            (started.elapsed() / 8).clamp(Duration::from_micros(50), Duration::from_millis(10)),
+        );
+    };
+    let owner = lock(&library.owner).take();
+    if let (true, Some((stop, thread))) = (wait(&|| library.tidy()), owner) {
+        let _ = stop.send(());
+        wait(&|| thread.is_finished());
+    }
+}

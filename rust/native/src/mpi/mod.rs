@@ -1,0 +1,20 @@
+//! Backend `mpi`.
+//!
+//! It uses only non-blocking operations, so that every wait honours the timeout and signals, and
+//! so that ranks may differ in whether they block: MPI does not match the two kinds.
+
+mod backend;
+mod check;
+mod exchange;
+mod family;
+mod library;
+mod messages;
+mod post;
+mod reduction;
+mod request;
+mod startup;
+
+pub use family::Family;
+pub(crate) use family::locate;
+pub use library::finish;
+pub use startup::MpiStartup;

@@ -1,0 +1,298 @@
+//! One stream of envelopes from each rank to each other. It carries the users' messages, and the
+//! notices that MPI itself has none of: that a rank is waiting, has left, or has failed.
+//!
+//! Every rank that leaves tells every other. A communicator is freed only when all have, since a
+//! stray message could otherwise turn up in a later one that reuses its context.
+
+use std::collections::{HashMap, VecDeque};
+
+use alcoll_core::{Block, Envelope, Error, ErrorKind, Result};
+
+use super::library::Library;
+use super::request::{self, Request, test_all};
+use crate::abi::{self, Handle};
+use crate::plugin::invoke;
+
+/// MPI's tags. A user's own travels in the envelope.
+const ENVELOPES: i32 = 0;
+pub const BODIES: i32 = 1;
+pub const EXCHANGES: i32 = 2;
+
+/// A body of up to this size travels with its envelope.
+pub const INLINE: usize = 4000;
+
+const ENVELOPE: usize = size_of::<Envelope>();
+const NOTICE: u64 = u64::MAX;
+
+// A notice's code. That of a failure is 2 more than the index of its kind.
+const WAITING: u64 = 0;
+const LEFT: u64 = 1;
+
+/// A message's body, in memory of ours. Requests come first, so that they are dropped first.
+pub struct Parked {
+    pub envelope: Envelope,
+    pub requests: Vec<Request>,
+    pub body: Block,
+}
+
+pub struct Departure {
+    /// How many collectives the rank finished.
+    pub finished: u64,
+    pub failure: Option<Error>,
+    /// Whether it left an operation unfinished.
+    pub untidy: bool,
+}
+
+/// What has come from one rank.
+#[derive(Default)]
+pub struct Source {
+    /// By tag, in order of arrival. All came before any that is `announced`.
+    pub parked: HashMap<u64, VecDeque<Parked>>,
+    /// Messages that no receive has reached. MPI matches bodies in order, so they are taken in
+    /// order too. An inline body is there already.
+    pub announced: VecDeque<(Envelope, Option<Block>)>,
+    /// The last collective in which the rank said that it was waiting.
+    pub waiting_in: u64,
+    pub departure: Option<Departure>,
+}
+
+pub struct Post {
+    library: &'static Library,
+    group: Handle,
+    rank: usize,
+    size: usize,
+    listener: Option<Request>,
+    buffer: Block,
+    pub sources: HashMap<usize, Source>,
+    pub departures: usize,
+    pub parked_bytes: usize,
+    /// Notices on their way out.
+    outgoing: VecDeque<(Vec<Request>, Block)>,
+    /// Whether some rank may have left an operation unfinished.
+    untidy: bool,
+}
+
+/// An envelope with an inline body, ready to send.
+pub fn letter(envelope: Envelope, body: usize) -> Result<(Block, *mut u8)> {
+    let block = Block::new(ENVELOPE + body)?;
+    // SAFETY: the block is aligned and has room.
+    unsafe { block.data().cast::<Envelope>().write(envelope) };
+    let body = block.data().wrapping_add(ENVELOPE);
+    Ok((block, body))
+}
+
+impl Post {
+    pub fn new(library: &'static Library, group: Handle, rank: usize, size: usize) -> Result<Self> {
+        let buffer = Block::new(ENVELOPE + INLINE)?;
+        let (sources, outgoing) = Default::default();
+        Ok(Self {
+            library,
+            group,
+            rank,
+            size,
+            listener: None,
+            buffer,
+            sources,
+            departures: 0,
+            parked_bytes: 0,
+            outgoing,
+            untidy: false,
+        })
+    }
+
+    /// # Safety
+    /// `letter` must outlive the request.
+    pub unsafe fn mail(&self, to: usize, letter: &Block) -> Result<Request> {
+        let transfer = request::bytes(
+            abi::SEND,
+            to as i32,
+            ENVELOPES,
+            letter.data(),
+            letter.size(),
+        );
+        // SAFETY: passed on from the caller.
+        unsafe { Request::begin(self.library, self.group, &transfer) }
+    }
+
+    /// Takes in the next envelope, and tells whether there was one.
+    pub fn collect(&mut self) -> Result<bool> {
+        if !self.library.may_call() {
+            return Ok(false);
+        }
+        let listener = match &mut self.listener {
+            Some(listener) => listener,
+            None => {
+                let transfer = request::bytes(
+                    abi::RECEIVE,
+                    abi::ANY_RANK,
+                    ENVELOPES,
+                    self.buffer.data(),
+                    self.buffer.size(),
+                );
+                // SAFETY: the buffer is a block, and is dropped after the listener.
+                self.listener
+                    .insert(unsafe { Request::begin(self.library, self.group, &transfer) }?)
+            }
+        };
+        if !listener.test()? {
+            return Ok(false);
+        }
+        let from = listener.peer as usize;
+        self.listener = None;
+        // SAFETY: a letter has arrived: an envelope, and its body if that is short.
+        let (envelope, body) = unsafe {
+            let envelope = self.buffer.data().cast::<Envelope>().read();
+            let len = Some(envelope.bytes as usize).filter(|&len| len <= INLINE);
+            (
+                envelope,
+                len.map(|len| std::slice::from_raw_parts(self.buffer.data().add(ENVELOPE), len)),
+            )
+        };
+        let source = self.sources.entry(from).or_default();
+        let [code, number, untidy, ..] = envelope.summary;
+        if envelope.tag != NOTICE {
+            let copy = |body: &[u8]| {
+                // SAFETY: the block has the body's length.
+
+                Block::new(body.len()).inspect(|block| unsafe {
+                    block
+                        .data()
+                        .copy_from_nonoverlapping(body.as_ptr(), body.len())
+                })
+            };
+            source
+                .announced
+                .push_back((envelope, body.map(copy).transpose()?));
+        } else if code == WAITING {
+            source.waiting_in = number;
+        } else {
+            let text = String::from_utf8_lossy(body.unwrap_or_default());
+            let failure = code
+                .checked_sub(2)
+                .and_then(|index| ErrorKind::RELAYED.get(index as usize))
+                .map(|&kind| Error::new(kind, text));
+            source.departure = Some(Departure {
+                finished: number,
+                failure,
+                untidy: untidy != 0,
+            });
+            self.departures += 1;
+            self.untidy |= untidy != 0;
+        }
+        Ok(true)
+    }
+
+    /// Takes in what has arrived, up to a bound.
+    pub fn collect_all(&mut self) -> Result<()> {
+        for _ in 0..4096 {
+            if !self.collect()? {
+                break;
+            }
+        }
+        while self
+            .outgoing
+            .front_mut()
+            .map_or(Ok(false), |(requests, _)| test_all(requests))?
+        {
+            self.outgoing.pop_front();
+        }
+        Ok(())
+    }
+
+    fn notify(&mut self, summary: [u64; 5], text: &str) -> Result<()> {
+        let text = &text.as_bytes()[..text.len().min(INLINE)];
+        let (block, body) = letter(
+            Envelope {
+                tag: NOTICE,
+                bytes: text.len() as u64,
+                signature: 0,
+                summary,
+            },
+            text.len(),
+        )?;
+        // SAFETY: the letter has room for the text, and is kept with its requests.
+        let requests = unsafe {
+            body.copy_from_nonoverlapping(text.as_ptr(), text.len());
+            (0..self.size)
+                .filter(|&to| to != self.rank)
+                .map(|to| self.mail(to, &block))
+                .collect::<Result<_>>()?
+        };
+        self.outgoing.push_back((requests, block));
+        Ok(())
+    }
+
+    /// Lets the others work out who has not arrived in this collective.
+    pub fn say_waiting(&mut self, collective: u64) -> Result<()> {
+        self.notify([WAITING, collective, 0, 0, 0], "")
+    }
+
+    /// `untidy` if an operation of ours may be unfinished.
+    pub fn say_goodbye(
+        &mut self,
+        finished: u64,
+        failure: Option<&Error>,
+        untidy: bool,
+    ) -> Result<()> {
+        self.untidy |= untidy;
+        let (code, text) = failure.map_or((LEFT, String::new()), |error| {
+            let relayed = error.relayed_by(self.rank);
+            (
+                2 + ErrorKind::RELAYED
+                    .iter()
+                    .position(|&kind| kind == relayed.kind())
+                    .unwrap_or(0) as u64,
+                relayed.to_string(),
+            )
+        });
+        self.notify([code, finished, untidy.into(), 0, 0], &text)
+    }
+}
+
+/// A communicator that this rank has left.
+pub struct Closed {
+    post: Post,
+    /// The number of finished collectives, if a thread that may not call MPI closed it.
+    unsaid: Option<u64>,
+    cancelled: bool,
+}
+
+impl Closed {
+    pub fn new(post: Post, unsaid: Option<u64>) -> Self {
+        Self {
+            post,
+            unsaid,
+            cancelled: false,
+        }
+    }
+
+    /// Frees the communicator if all ranks have left it, and tells whether it is dealt with.
+    pub fn try_release(&mut self) -> bool {
+        self.release().unwrap_or(true)
+    }
+
+    fn release(&mut self) -> Result<bool> {
+        let post = &mut self.post;
+        self.unsaid
+            .take()
+            .map_or(Ok(()), |finished| post.say_goodbye(finished, None, false))?;
+        if !self.cancelled {
+            post.collect_all()?;
+            if post.departures + 1 < post.size || !post.outgoing.is_empty() {
+                return Ok(false);
+            }
+            post.listener.as_mut().map_or(Ok(()), Request::cancel)?;
+            self.cancelled = true;
+        }
+        if !post.listener.as_mut().map_or(Ok(true), Request::test)? {
+            return Ok(false);
+        }
+        let unread = |source: &Source| !source.announced.is_empty() || !source.parked.is_empty();
+        if !post.untidy && !post.sources.values().any(unread) {
+            let _guard = post.library.enter();
+            // SAFETY: the group is live, and nothing of it remains in flight.
+            unsafe { invoke!(post.library.plugin, group_free(post.group)) }?;
+        }
+        Ok(true)
+    }
+}
