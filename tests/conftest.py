@@ -1,7 +1,9 @@
 """The fixtures behind `harness.on_ranks`."""
 
 import pytest
+from harness.backends import BACKENDS
 from harness.pool import Pools
+from harness.toolchains import need
 
 
 def _pools():
@@ -18,4 +20,6 @@ function_pools = pytest.fixture(_pools, scope="function", name="function_pools")
 @pytest.fixture
 def pool(request):
     backend, size, scope = request.param
+    if BACKENDS[backend].needs:
+        need(BACKENDS[backend].needs)
     return request.getfixturevalue(f"{scope}_pools").get(backend, size)

@@ -1,6 +1,7 @@
 """More than 2^31 elements, in bounded memory. The two ranks take up to 9 GB together."""
 
 import contextlib
+import os
 import re
 from pathlib import Path
 
@@ -59,7 +60,8 @@ def bounded(comm, case, result=0):
     extra = resident("VmHWM") - before - result
     assert extra < 128 * MIB, f"{case}: took {extra // MIB} MiB more than its result"
     shared = shared_bytes()
-    assert 0 < shared <= 8 * MIB * comm.size(), f"{case}: {shared} bytes of shared memory"
+    equal(shared > 0, os.environ["ALCOLL_BACKEND"] == "shm", f"{case}: has shared memory")
+    assert shared <= 8 * MIB * comm.size(), f"{case}: {shared} bytes of shared memory"
 
 
 def huge(**options):

@@ -20,7 +20,8 @@ def reductions(comm, x, op):
     yield comm.allreduce(np.resize(x, 17_000), op)[: len(x)], f"{x.dtype} {op} in a large tensor"
 
 
-@on_ranks(3, 4, 7)
+# MPI has an order of its own.
+@on_ranks(3, 4, 7, backends=["shm"])
 def test_floats_are_summed_in_rank_order(comm):
     for dtype, count in itertools.product(["float32", "float64"], [200, 300_001]):
         inputs = [sample(dtype, (count,), rank) for rank in range(comm.size())]

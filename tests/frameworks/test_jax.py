@@ -6,7 +6,7 @@ from harness import DTYPES, equal, frameworks, needs, on_ranks, raises, same
 from harness.frameworks import jax
 
 pytestmark = [pytest.mark.slow, needs("jax")]
-on_two_ranks = on_ranks(2, scope="module")
+on_two_ranks = on_ranks(2, scope="module", backends=["shm"])
 
 JAX = frameworks.Jax()
 WIDE = ["int64", "uint64", "float64", "complex128"]

@@ -4,7 +4,7 @@ import pytest
 from harness import Case, frameworks, needs, on_ranks
 
 pytestmark = [pytest.mark.slow, needs("torch", "tensorflow", "jax")]
-on_four_ranks = on_ranks(4, scope="module")
+on_four_ranks = on_ranks(4, scope="module", backends=["shm"])
 
 FRAMEWORKS = [frameworks.Torch(), frameworks.TensorFlow(), frameworks.Jax(), frameworks.NumPy()]
 NAMES = ["allreduce", "reduce", "reduce_scatter", "broadcast", "allgather", "scatter", "alltoall"]

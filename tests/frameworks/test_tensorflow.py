@@ -10,7 +10,7 @@ from harness.frameworks import tf
 import alcoll
 
 pytestmark = [pytest.mark.slow, needs("tensorflow", "keras")]
-on_two_ranks = on_ranks(2, scope="module")
+on_two_ranks = on_ranks(2, scope="module", backends=["shm"])
 
 keras = Framework("keras")
 TENSORFLOW = frameworks.TensorFlow()

@@ -11,7 +11,7 @@ from harness.frameworks import torch
 import alcoll
 
 pytestmark = needs("torch")
-on_two_ranks = on_ranks(2, scope="module")
+on_two_ranks = on_ranks(2, scope="module", backends=["shm"])
 
 TORCH = frameworks.Torch()
 BAD_ARGUMENT = (TypeError, ValueError)

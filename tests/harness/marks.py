@@ -21,10 +21,13 @@ def with_pool(*sizes, bulk=False, scope="session", backends=BACKENDS):
     narrower `scope`, "module" or "function", and so gets ranks of its own.
     """
     pools = [
-        pytest.param((name, size, scope), id=f"{name}-{size}")
+        pytest.param(
+            (name, size, scope),
+            id=f"{name}-{size}",
+            marks=[pytest.mark.slow] if BACKENDS[name].needs else [],
+        )
         for name in backends
-        for size in sizes or SIZES
-        if BACKENDS[name].runs(size, bulk)
+        for size in BACKENDS[name].sizes(sizes or SIZES, bulk)
     ]
     return pytest.mark.parametrize("pool", pools, indirect=True)
 

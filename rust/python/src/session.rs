@@ -12,6 +12,7 @@ use alcoll_core::{Communicator, Process, Settings, World, lock, mix_text, timeou
 use alcoll_launch::Identity;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
+use pyo3::types::{IntoPyDict, PyDict};
 
 use crate::backends::{self, Choice, Chosen, Foreign};
 use crate::communicator::PyCommunicator;
@@ -53,6 +54,7 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(init, module)?)?;
     module.add_function(wrap_pyfunction!(shutdown, module)?)?;
     module.add_function(wrap_pyfunction!(world, module)?)?;
+    module.add_function(wrap_pyfunction!(identity, module)?)?;
     module.add_function(wrap_pyfunction!(rank, module)?)?;
     module.add_function(wrap_pyfunction!(size, module)?)?;
     module.add_function(wrap_pyfunction!(local_rank, module)?)?;
@@ -85,6 +87,29 @@ pub fn communicator(py: Python<'_>) -> PyResult<Arc<Communicator>> {
 
 fn identify() -> PyResult<Identity> {
     alcoll_launch::identify().map_err(|error| BackendError::new_err(error.to_string()))
+}
+
+/// What the launcher says about this process. Joins nothing.
+#[pyfunction]
+fn identity(py: Python<'_>) -> PyResult<Bound<'_, PyDict>> {
+    let Identity {
+        launcher,
+        rank,
+        size,
+        local_rank,
+        local_size,
+        ..
+    } = identify()?;
+    let report = [
+        ("rank", rank),
+        ("size", size),
+        ("local_rank", local_rank),
+        ("local_size", local_size),
+    ]
+    .into_py_dict(py)?;
+    report
+        .set_item("launcher", launcher.to_string())
+        .map(|()| report)
 }
 
 fn place(identity: &Identity) -> String {

@@ -11,7 +11,7 @@ use std::ptr::null_mut;
 use std::sync::Mutex;
 
 use alcoll_core::reduce::Kernel;
-use alcoll_core::{Block, Buffer, DType, Op, Result, lock, turn};
+use alcoll_core::{Block, Buffer, DType, Op, Piece, Result, lock, turn};
 
 use super::backend::{Mpi, WINDOW};
 use super::library::Library;
@@ -182,6 +182,36 @@ impl Method {
     }
 }
 
+/// Which of two NaNs a sum gives depends on the order of its operands, and MPI's differs by rank.
+fn unify_nans(result: &Piece) {
+    // SAFETY: the piece is part of an output, which MPI is done with.
+    let bytes = unsafe { std::slice::from_raw_parts_mut(result.data, result.len) };
+    macro_rules! unify {
+        ($is_nan:expr, $nan:expr) => {
+            for block in bytes.as_chunks_mut().0.chunks_mut(1024) {
+                // Without an early exit the search is vectorised.
+                if block.iter().fold(false, |any, value| any | $is_nan(*value)) {
+                    block
+                        .iter_mut()
+                        .filter(|value| $is_nan(**value))
+                        .for_each(|value| *value = $nan.to_ne_bytes());
+                }
+            }
+        };
+    }
+    match result.dtype {
+        DType::Float16 => unify!(|bits| i16::from_ne_bytes(bits) & 0x7fff > 0x7c00, 0x7e00u16),
+        DType::BFloat16 => unify!(|bits| i16::from_ne_bytes(bits) & 0x7fff > 0x7f80, 0x7fc0u16),
+        DType::Float32 | DType::Complex64 => {
+            unify!(|bits| f32::from_ne_bytes(bits).is_nan(), f32::NAN)
+        }
+        DType::Float64 | DType::Complex128 => {
+            unify!(|bits| f64::from_ne_bytes(bits).is_nan(), f64::NAN)
+        }
+        _ => (),
+    }
+}
+
 /// The part of the stream that has `dtype`.
 fn span_of(buffer: &Buffer, dtype: DType) -> Range<usize> {
     let mut pieces = buffer.pieces().iter().filter(|piece| piece.dtype == dtype);
@@ -251,7 +281,12 @@ impl Mpi {
                 self.complete(&mut [request]).await?;
                 if let Some(window) = window.as_ref().filter(|_| !direct) {
                     // SAFETY: MPI has put the range's accumulators there. An empty output takes none.
-                    unsafe { method.narrow(window.data(), output, range, self.size) };
+                    unsafe { method.narrow(window.data(), output, range.clone(), self.size) };
+                }
+                if root.is_none() {
+                    output
+                        .within(range)
+                        .for_each(|(_, piece)| unify_nans(&piece));
                 }
             }
         }
