@@ -1,0 +1,105 @@
+"""`alcoll doctor`: show what was built and what works here. `doctor_exam` finds out."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Iterator
+from typing import Any
+
+_LABEL_WIDTH = 13
+
+
+def add_parser(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
+    parser = subparsers.add_parser(
+        "doctor",
+        help="show what was built, what loads here, and how to fix the rest",
+        description="Show what was built, what loads here, and a remedy for each problem.",
+        epilog="The exit status is 1 if something that should work here is broken.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--json", action="store_true", help="print the report as JSON")
+    parser.add_argument(
+        "--timeout",
+        type=seconds,
+        default=20.0,
+        metavar="SECONDS",
+        help="how long a plugin may take to load (default: 20)",
+    )
+    parser.set_defaults(handler=_doctor)
+
+
+def seconds(text: str) -> float:
+    if not 0 < (value := float(text)) <= 86400:
+        raise argparse.ArgumentTypeError("must be above 0 and at most 86400")
+    return value
+
+
+def _doctor(args: argparse.Namespace) -> int:
+    import json
+
+    from alcoll._cli import doctor_exam
+
+    report = doctor_exam.examine(args.timeout)
+    print(json.dumps(report, indent=2) if args.json else "\n".join(_lines(report)))
+    return 0 if report["ok"] else 1
+
+
+def _row(label: str, *texts: str | None) -> str:
+    lines = [line for text in texts if text for line in text.splitlines()]
+    return f"  {label:<{_LABEL_WIDTH}}" + f"\n  {'':<{_LABEL_WIDTH}}".join(lines)
+
+
+def _device(device: dict[str, Any]) -> str:
+    facts = [device["name"], f"{device['memory_bytes'] / 2**30:.1f} GiB", device["pci_bus_id"]]
+    return f"device {device['index']}: {', '.join(filter(None, facts))}"
+
+
+def _lines(report: dict[str, Any]) -> Iterator[str]:
+    yield f"alcoll {report['version']} in {report['path']}, Python {report['python']}"
+
+    yield "\nBuild"
+    for name, part in (report["build"] or {}).get("components", {}).items():
+        if part["enabled"]:
+            yield _row(name, f"on, {part['version'] or 'version unknown'}", part["reason"])
+        else:
+            yield _row(name, f"off: {part['reason']}", part["remedy"])
+
+    yield "\nPlugins"
+    for name, plugin in report["plugins"].items():
+        if not plugin["loads"]:
+            yield _row(name, "does not load; see below")
+            continue
+        devices = ["no devices"] if plugin["devices"] == [] else []
+        devices += map(_device, plugin["devices"] or [])
+        yield _row(name, f"loads: {plugin['version']}", *plugin["libraries"], *devices)
+    if not report["plugins"]:
+        yield _row("none", "shm, the backend for one host, needs none")
+
+    yield "\nThis machine"
+    driver, job, mpiexec = report["driver"], report["launcher"], report["mpiexec"]
+    facts = [
+        driver["nvidia"] and f"NVIDIA {driver['nvidia']}",
+        driver["cuda"] and f"supports CUDA up to {driver['cuda']}",
+    ]
+    yield _row("driver", ", ".join(filter(None, facts)) or "no NVIDIA driver")
+    if job is None:
+        yield _row("launcher", "unknown; see below")
+    else:
+        yield _row("launcher", f"{job['launcher']}, rank {job['rank']} of {job['size']}")
+    if mpiexec is None:
+        yield _row("mpiexec", "not on PATH")
+    else:
+        state = "built" if mpiexec["built"] else "not built"
+        family = mpiexec["plugin"] and f"needs plugin {mpiexec['plugin']}, which is {state}"
+        yield _row("mpiexec", mpiexec["path"], family)
+
+    yield "\nFrameworks"
+    for name, version in report["frameworks"].items():
+        yield _row(name, version or "not installed")
+
+    if report["findings"]:
+        yield "\nFindings"
+    for finding in report["findings"]:
+        remedy = finding["remedy"] and f"Remedy: {finding['remedy']}"
+        yield _row(finding["level"], f"{finding['subject']}: {finding['message']}", remedy)
+    yield "\nNothing is broken." if report["ok"] else "\nSomething is broken: see the errors above."

@@ -1,0 +1,173 @@
+"""`alcoll doctor`, on the real plugins and on doubles that fail in each way."""
+
+import ctypes.util
+import json
+import sys
+from importlib import metadata
+
+import pytest
+from harness.building import driver_double
+from harness.installed import Copy
+from harness.toolchains import ENVS, ROOT, need
+
+import alcoll
+
+HEADER = f"-I{ROOT}/rust/native/include"
+DOUBLE = """
+#include <signal.h>
+#include <string.h>
+#include <unistd.h>
+#include "alcoll_plugin.h"
+static alcoll_status versions(alcoll_versions *out) {
+    strcpy(out->text, "Double 1.0");
+    return ALCOLL_OK;
+}
+static alcoll_status count(int32_t *out) { *out = 1; return ALCOLL_OK; }
+static alcoll_status device(int32_t index, alcoll_device *out) {
+    strcpy(out->name, "Abacus");
+    out->memory_bytes = 3ull << 30;
+    return ALCOLL_OK;
+}
+const alcoll_plugin *alcoll_plugin_entry(void) {
+    static alcoll_plugin table = {.abi_version = ALCOLL_ABI_VERSION, .versions = versions,
+                                  .device_count = count, .device = device};
+    %s;
+    return &table;
+}
+"""
+
+no_driver = pytest.mark.skipif(bool(ctypes.util.find_library("cuda")), reason="there is a driver")
+
+
+@pytest.fixture
+def copy(tmp_path):
+    return Copy(tmp_path)
+
+
+def text(copy, *options, **env):
+    done = copy.python("-m", "alcoll", "doctor", *options, **env)
+    assert done.stderr == ""
+    return done
+
+
+def report(copy, *options, **env):
+    done = text(copy, "--json", *options, **env)
+    found = json.loads(done.stdout)
+    assert done.returncode == (0 if found["ok"] else 1)
+    return found
+
+
+def about(found, subject):
+    [finding] = [finding for finding in found["findings"] if finding["subject"] == subject]
+    return finding
+
+
+def test_the_installation_is_healthy(shell):
+    done = shell.alcoll("doctor", "--json")
+    assert (done.returncode, done.stderr) == (0, ""), done.stdout
+    found = json.loads(done.stdout)
+    assert found["build"] == alcoll.build_info()
+    loaded = [name for name, plugin in found["plugins"].items() if plugin["loads"]]
+    assert loaded == [plugin["name"] for plugin in found["build"]["plugins"]]
+    assert found["frameworks"]["numpy"] == metadata.version("numpy")
+
+
+def test_it_imports_no_framework_and_other_commands_do_not_pay_for_it(shell):
+    script = """import sys, alcoll._cli
+assert not {"alcoll._cli.doctor_exam", "importlib.metadata"} & set(sys.modules)
+alcoll._cli.main(["doctor"])
+assert not {"numpy", "torch", "jax", "tensorflow", "mpi4py"} & set(sys.modules)
+assert "libalcoll_" not in open("/proc/self/maps").read()"""
+    done = shell.run(sys.executable, "-c", script)
+    assert done.returncode == 0, done.stderr
+
+
+def test_the_text_gives_reasons_and_devices_though_the_vendor_prints(copy):
+    copy.plan["components"]["mpi"] |= {"enabled": False, "reason": "no mpi.h", "remedy": "Get it"}
+    copy.add_double("double", DOUBLE % 'write(1, "banner", 6)', HEADER)
+    done = text(copy)
+    assert done.returncode == 0
+    for words in ("off: no mpi.h", "Get it", "loads: Double 1.0", "device 0: Abacus, 3.0 GiB"):
+        assert words in done.stdout
+
+
+def test_a_warning_shows_in_doctor_and_once_when_its_plugin_loads(copy):
+    copy.add_double("quiet", DOUBLE % "", HEADER)
+    copy.add_double("double", DOUBLE % "", HEADER, warnings=["Mind the gap."])
+    done = text(copy)
+    assert (done.returncode, done.stdout.count("Mind the gap.")) == (0, 1)
+    load = "import sys, alcoll; [alcoll._native.inspect_plugin(name) for name in sys.argv[1:]]"
+    assert copy.python("-c", load, "quiet").stderr == ""
+    assert copy.python("-c", load, "double", "double").stderr.count("Mind the gap.") == 1
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        ("table.abi_version = 999", "has plugin ABI 999"),
+        ("raise(SIGKILL)", "crashed (Killed)"),
+        ('write(2, "no licence", 10); _exit(3)', "status 3\n  no licence"),
+        ("garbage", "cannot load"),
+        ("missing", "cannot load"),
+    ],
+)
+def test_a_broken_plugin_gets_a_remedy_and_spares_the_others(copy, fault, words):
+    copy.add_double("good", DOUBLE % "", HEADER)
+    path = copy.add_double("bad", DOUBLE % ("" if fault.isalpha() else fault), HEADER)
+    if fault == "garbage":
+        path.write_text("not a library")
+    elif fault == "missing":
+        path.unlink()
+    found = report(copy)
+    finding = about(found, "bad")
+    assert not found["ok"] and found["plugins"]["good"]["loads"]
+    assert words in finding["message"] and "reinstall alcoll" in finding["remedy"].lower()
+
+
+def test_a_plugin_that_hangs_is_given_up(copy):
+    copy.add_double("bad", DOUBLE % "pause()", HEADER)
+    done = text(copy, "--timeout", "0.2")
+    assert done.returncode == 1
+    assert "bad: loading it did not finish" in done.stdout and "Remedy: " in done.stdout
+
+
+def test_an_absent_vendor_library_is_a_note(copy):
+    vendor = copy.compile("libvendor.so", "", "-Wl,-soname,libvendor.so")
+    copy.add_double("double", DOUBLE % "", HEADER, "-Wl,--no-as-needed", vendor)
+    vendor.unlink()
+    found = report(copy)
+    assert found["ok"] and "libvendor.so is not installed" in about(found, "double")["message"]
+
+
+def test_a_damaged_plan_gets_a_remedy(copy):
+    (copy.plugins / "plan.json").write_text("{")
+    done = text(copy)
+    assert done.returncode == 1 and "Remedy: Reinstall alcoll." in done.stdout
+
+
+@no_driver
+def test_no_gpu_is_a_note_and_an_old_driver_an_error(tmp_path):
+    copy = Copy(tmp_path, "cuda")
+    assert about(report(copy), "cuda")["level"] == "note"
+    found = report(copy, LD_LIBRARY_PATH=driver_double(tmp_path / "driver", 12020))
+    assert not found["ok"] and found["driver"]["cuda"] == "12.2"
+    assert about(found, "cuda")["remedy"].startswith("Upgrade the driver")
+
+
+def test_the_launcher_is_read_without_joining_its_job(copy):
+    job = {"RANK": "1", "WORLD_SIZE": "2", "LOCAL_RANK": "1", "LOCAL_WORLD_SIZE": "2"}
+    job |= {"MASTER_ADDR": "localhost", "MASTER_PORT": "29500"}
+    launcher = report(copy, **job)["launcher"]
+    assert (launcher["rank"], launcher["size"]) == (1, 2)
+    found = report(copy, **job | {"RANK": "first"})
+    assert not found["ok"] and "RANK" in about(found, "launcher")["message"]
+
+
+@pytest.mark.parametrize(
+    ("mpi", "plugin"), [("openmpi", "mpi-openmpi"), ("mpich", "mpi-mpich"), ("impi", "mpi-mpich")]
+)
+def test_an_mpiexec_without_its_plugin_is_a_warning(copy, mpi, plugin):
+    need(mpi)
+    found = report(copy, PATH=ENVS / mpi / "bin")
+    assert (found["mpiexec"]["plugin"], found["mpiexec"]["built"]) == (plugin, False)
+    assert found["ok"] and "ALCOLL_MPI_HOME" in about(found, "mpiexec")["remedy"]
