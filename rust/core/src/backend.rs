@@ -66,8 +66,15 @@ pub trait Backend: Send + Sync {
         op: Op,
     ) -> Work<'a>;
 
-    /// Copies `root`'s `buffer` into that of every other rank.
-    fn broadcast<'a>(&'a self, stamp: &'a Stamp<'a>, buffer: &'a Buffer, root: usize) -> Work<'a>;
+    /// Copies `root`'s `input` into every rank's `output`. The input may be read-only or be the
+    /// output, and is empty off the root.
+    fn broadcast<'a>(
+        &'a self,
+        stamp: &'a Stamp<'a>,
+        input: &'a Buffer,
+        output: &'a Buffer,
+        root: usize,
+    ) -> Work<'a>;
 
     /// Moves data whose sizes only the senders know. Every rank gets every rank's `note`, from
     /// which `receiver` says where the data goes, this rank's own included.

@@ -211,8 +211,20 @@ impl Buffer {
         }
     }
 
+    /// Whether the pieces of the two start at the same addresses.
+    #[inline]
+    pub fn is_same_memory(&self, other: &Self) -> bool {
+        self.pieces
+            .iter()
+            .zip(&other.pieces)
+            .all(|(ours, theirs)| ours.data == theirs.data)
+    }
+
     /// Copies all of a buffer with the same pieces, a [`STRIDE`] at each poll.
     pub async fn copy_from(&self, source: &Self) {
+        if self.is_same_memory(source) {
+            return;
+        }
         for start in (0..self.len).step_by(STRIDE) {
             if start > 0 {
                 turn::pause().await;

@@ -122,28 +122,16 @@ pub(crate) async fn run(at: Endpoint<'_>, stamp: &Stamp<'_>) -> Result<Outcome> 
                 .await?;
         }
         Kind::Broadcast { root } => {
-            let buffer = whole(
-                if at.rank == root {
-                    &call.inputs
-                } else {
-                    &call.outputs
-                },
-                false,
-            );
+            let input = whole(if at.rank == root { &call.inputs } else { &[] }, false);
+            let output = whole(&call.outputs, false);
             match call.algorithm {
-                None => at.backend.broadcast(stamp, &buffer, root).await?,
+                None => at.backend.broadcast(stamp, &input, &output, root).await?,
                 Some(algorithm) => {
-                    Box::pin(portable::broadcast(at, stamp, algorithm, &buffer, root)).await?
+                    Box::pin(portable::broadcast(
+                        at, stamp, algorithm, &input, &output, root,
+                    ))
+                    .await?
                 }
-            }
-            if at.rank == root
-                && call
-                    .inputs
-                    .iter()
-                    .zip(&call.outputs)
-                    .any(|(from, to)| from.data != to.data)
-            {
-                whole(&call.outputs, false).copy_from(&buffer).await;
             }
         }
         kind if kind.is_exchange() => return Box::pin(exchange::run(at, stamp)).await,

@@ -64,31 +64,35 @@ pub(crate) async fn broadcast(
     at: Endpoint<'_>,
     stamp: &Stamp<'_>,
     algorithm: Algorithm,
-    buffer: &Buffer,
+    input: &Buffer,
+    output: &Buffer,
     root: usize,
 ) -> Result<()> {
     at.backend.barrier(stamp).await?;
-    let work = Block::new(buffer.len().min(WINDOW))?;
+    let work = Block::new(output.len().min(WINDOW))?;
     let window = Window {
         at,
         work: &work,
         unit: 1,
         reduction: None,
     };
-    for start in (0..buffer.len()).step_by(WINDOW) {
-        let range = start..buffer.len().min(start + WINDOW);
+    for start in (0..output.len()).step_by(WINDOW) {
+        let range = start..output.len().min(start + WINDOW);
         if at.rank == root {
             // SAFETY: the window is our own memory, and no shorter than the range.
-            unsafe { buffer.read(range.clone(), work.data()) };
+            unsafe { input.read(range.clone(), work.data()) };
         }
         window
             .run(&plan(algorithm, at.rank, at.size, root, range.len()))
             .await?;
         if at.rank != root {
             // SAFETY: as above, and the schedule has filled it.
-            unsafe { buffer.write(range, work.data()) };
+            unsafe { output.write(range, work.data()) };
         }
         turn::pause().await;
+    }
+    if at.rank == root {
+        output.copy_from(input).await;
     }
     Ok(())
 }

@@ -1,9 +1,10 @@
 //! Which backend a job gets, and what that backend needs at exit.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
-use alcoll_core::{Settings, Startup};
+use alcoll_core::{Settings, Startup, lock};
 use alcoll_launch::{Identity, Launcher};
 use alcoll_native::mpi::{self, Family, MpiStartup};
 use alcoll_shm::LocalStartup;
@@ -133,6 +134,7 @@ impl Chosen {
                     settings.check,
                     handle,
                 );
+                *lock(&PATIENCE) = settings.timeout;
                 finish_mpi_at_exit();
                 Ok(Self::Mpi(Arc::new(startup.map_err(raise)?)))
             }
@@ -163,6 +165,8 @@ impl Chosen {
     }
 }
 
+/// The job's timeout, for the wait at exit.
+pub static PATIENCE: Mutex<Duration> = Mutex::new(Duration::MAX);
 static CRASHED: AtomicBool = AtomicBool::new(false);
 
 /// Notes, at exit, whether an exception has reached the top of the program.
@@ -183,7 +187,7 @@ pub fn note_crash(py: Python<'_>) {
 /// output is flushed; but before mpi4py finalises an MPI that it started.
 fn finish_mpi_at_exit() {
     extern "C" fn finish() {
-        let _ = std::panic::catch_unwind(|| mpi::finish(CRASHED.load(Relaxed)));
+        let _ = std::panic::catch_unwind(|| mpi::finish(CRASHED.load(Relaxed), *lock(&PATIENCE)));
     }
     static REGISTERED: AtomicBool = AtomicBool::new(false);
     if !REGISTERED.swap(true, Relaxed) {

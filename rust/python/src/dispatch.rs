@@ -80,8 +80,9 @@ pub fn call<'py>(
         Err(error) => {
             if error.kind() != ErrorKind::Mismatch {
                 let _ = plan.mark_written(py);
-                plan.abandon();
             }
+            // Even a mismatch can hide the failure of a sendrecv's other half.
+            plan.abandon();
             Err(raise_after_wait(py, error))
         }
     }

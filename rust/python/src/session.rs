@@ -259,7 +259,10 @@ fn init(
     }
 
     let session = join(py, wishes)?;
-    timeout.inspect(|&timeout| session.world.set_timeout(timeout));
+    if let Some(timeout) = timeout {
+        session.world.set_timeout(timeout);
+        *lock(&backends::PATIENCE) = timeout;
+    }
     Ok(())
 }
 

@@ -114,8 +114,14 @@ impl Backend for Shm {
         Box::pin(self.reduce_lanes(stamp, inputs, output, op))
     }
 
-    fn broadcast<'a>(&'a self, stamp: &'a Stamp<'a>, buffer: &'a Buffer, root: usize) -> Work<'a> {
-        Box::pin(self.spread(stamp, buffer, root))
+    fn broadcast<'a>(
+        &'a self,
+        stamp: &'a Stamp<'a>,
+        input: &'a Buffer,
+        output: &'a Buffer,
+        root: usize,
+    ) -> Work<'a> {
+        Box::pin(self.spread(stamp, input, output, root))
     }
 
     fn exchange<'a>(

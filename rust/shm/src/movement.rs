@@ -195,26 +195,27 @@ impl Shm {
     pub(crate) async fn spread(
         &self,
         stamp: &Stamp<'_>,
-        buffer: &Buffer,
+        input: &Buffer,
+        output: &Buffer,
         root: usize,
     ) -> Result<()> {
         let is_root = self.group.rank == root;
         let outbound = Outbound {
-            buffers: if is_root {
-                slice::from_ref(buffer)
-            } else {
-                &[]
-            },
+            buffers: if is_root { slice::from_ref(input) } else { &[] },
             each: false,
         };
-        let inbound = |from| (from == root && !is_root).then_some(buffer);
+        let inbound = |from| (from == root && !is_root).then_some(output);
+        let own = (is_root && !output.is_same_memory(input)).then_some((input, output));
         // An otherwise idle root can take half the work, and receivers can stream to memory.
-        self.offer(&[], outbound, buffer.len() >= BEYOND_CACHE);
+        self.offer(&[], outbound, output.len() >= BEYOND_CACHE);
         self.group.agree(stamp).await?;
         if self.take_eager(root..root + 1, inbound) {
-            return Box::pin(self.move_bulk(outbound, &inbound, None)).await;
+            return Box::pin(self.move_bulk(outbound, &inbound, own)).await;
         }
         self.group.rotate();
+        if let Some((from, into)) = own {
+            into.copy_from(from).await;
+        }
         Ok(())
     }
 

@@ -9,7 +9,7 @@ use alcoll_core::{
     Sends, Stamp, Transport, Turn, Work, lock, turn,
 };
 
-use super::library::Library;
+use super::library::{GAVE_UP, Library};
 use super::post::{Closed, Post};
 use super::request::Request;
 use crate::abi::{self, Handle, Ranks, Reduction};
@@ -28,24 +28,15 @@ pub struct Mpi {
     /// For the check: two words, and how they are reduced.
     pub words: Block,
     pub bitwise_or: Reduction,
-    /// Set when a message was given up.
-    pub untidy: AtomicBool,
+
     world_ranks: Vec<usize>,
     /// Taken only by drop.
     post: Mutex<Option<Post>>,
     /// Collectives that have ended, which all ranks count alike.
     finished: AtomicU64,
-    running: AtomicUsize,
+    /// Calls that are running, or were given up.
+    unfinished: AtomicUsize,
     has_left: AtomicBool,
-}
-
-/// Counts a call as running, until dropped.
-pub struct Running<'a>(&'a AtomicUsize);
-
-impl Drop for Running<'_> {
-    fn drop(&mut self) {
-        self.0.fetch_sub(1, SeqCst);
-    }
 }
 
 impl Mpi {
@@ -68,7 +59,7 @@ impl Mpi {
         library.tidy();
         let (rank, size) = (ranks.rank as usize, ranks.size as usize);
         let post = Mutex::new(Some(Post::new(library, group, rank, size)?));
-        let (untidy, finished, running, has_left) = Default::default();
+        let (finished, unfinished, has_left) = Default::default();
         Ok(Self {
             library,
             group,
@@ -77,22 +68,35 @@ impl Mpi {
             checks,
             words: Block::new(16)?,
             bitwise_or,
-            untidy,
             world_ranks,
             post,
             finished,
-            running,
+            unfinished,
             has_left,
         })
     }
 
     pub fn with_post<T>(&self, use_it: impl FnOnce(&mut Post) -> Result<T>) -> Result<T> {
-        use_it(lock(&self.post).as_mut().expect("taken only by drop"))
+        let mut post = lock(&self.post);
+        let post = post.as_mut().expect("taken only by drop");
+        post.broken.clone().map_or(Ok(()), Err)?;
+        let lost_track =
+            |error: &Error| matches!(error.kind(), ErrorKind::Memory | ErrorKind::Backend);
+        use_it(post).inspect_err(|error| post.broken = Some(error.clone()).filter(lost_track))
     }
 
-    pub fn run(&self) -> Running<'_> {
-        self.running.fetch_add(1, SeqCst);
-        Running(&self.running)
+    /// Runs work that may leave operations unfinished if it fails or is dropped.
+    pub async fn track<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        self.unfinished.fetch_add(1, SeqCst);
+        let result = work.await;
+        if result
+            .as_ref()
+            .err()
+            .is_none_or(|error| error.kind() == ErrorKind::Mismatch)
+        {
+            self.unfinished.fetch_sub(1, SeqCst);
+        }
+        result
     }
 
     /// Why `rank` takes no further part, if it has said so.
@@ -173,13 +177,12 @@ impl Mpi {
         }
     }
 
-    fn collective<'a, T>(
+    pub fn collective<'a, T: Send>(
         &'a self,
         work: impl Future<Output = Result<T>> + Send + 'a,
     ) -> Work<'a, T> {
         Box::pin(async move {
-            let _running = self.run();
-            let result = work.await;
+            let result = self.track(work).await;
             if result
                 .as_ref()
                 .err()
@@ -202,7 +205,14 @@ impl Mpi {
             .copied()
             .filter(|&member| member != self.rank)
             .collect();
-        let select = self.library.blocking(&others, move |plugin| {
+        // A member that merely left may have finished the split before us.
+        let failed = |post: &mut Post| {
+            post.collect_all()?;
+            let failure = |rank| post.sources.get(rank)?.departure.as_ref()?.failure.clone();
+            others.iter().find_map(failure).map_or(Ok(()), Err)
+        };
+        let audit = || self.with_post(failed);
+        let select = self.library.blocking(&others, &audit, move |plugin| {
             let mut group = 0;
             // SAFETY: a parent that a rank has given up on is never freed, and the call fills `group`.
             unsafe {
@@ -213,14 +223,13 @@ impl Mpi {
             }
             .map(|_| group)
         });
-        let _running = self.run();
         let world_ranks = members
             .iter()
             .map(|&member| self.world_ranks[member])
             .collect();
         Ok(Box::new(Self::new(
             self.library,
-            select.await?,
+            self.track(select).await?,
             self.checks,
             world_ranks,
         )?))
@@ -228,10 +237,15 @@ impl Mpi {
 
     fn say_goodbye(&self, failure: Option<&Error>) {
         if self.library.check_caller().is_ok() && !self.has_left.swap(true, SeqCst) {
-            let untidy = self.untidy.load(SeqCst) || self.running.load(SeqCst) > 0;
+            let untidy = self.unfinished.load(SeqCst) > 0;
+            if untidy || failure.is_some() {
+                GAVE_UP.store(true, SeqCst);
+            }
             // If MPI has broken down there is nobody to tell, and the launcher ends the job.
-            let _ = self
-                .with_post(|post| post.say_goodbye(self.finished.load(Relaxed), failure, untidy));
+            let _ = self.with_post(|post| {
+                post.say_goodbye(self.finished.load(Relaxed), failure, untidy)
+                    .and_then(|()| post.flush())
+            });
         }
     }
 }
@@ -296,10 +310,20 @@ impl Backend for Mpi {
         })
     }
 
-    fn broadcast<'a>(&'a self, stamp: &'a Stamp<'a>, buffer: &'a Buffer, root: usize) -> Work<'a> {
+    fn broadcast<'a>(
+        &'a self,
+        stamp: &'a Stamp<'a>,
+        input: &'a Buffer,
+        output: &'a Buffer,
+        root: usize,
+    ) -> Work<'a> {
         self.collective(async move {
             self.check(stamp).await?;
-            self.broadcast_windows(buffer, root).await
+            if self.rank == root {
+                // MPI may write to the root's buffer too, so it never gets the input.
+                output.copy_from(input).await;
+            }
+            self.broadcast_windows(output, root).await
         })
     }
 

@@ -5,14 +5,14 @@ use std::sync::{Mutex, MutexGuard, OnceLock, mpsc};
 use std::thread::{self, ThreadId};
 use std::time::{Duration, Instant};
 
-use alcoll_core::{Error, ErrorKind, Process, Result, bail, lock, quarantine, turn};
+use alcoll_core::{Error, ErrorKind, Process, Result, bail, lock, turn};
 
 use super::post::Closed;
 use crate::abi::{self, Runtime};
 use crate::plugin::{Plugin, invoke};
 
-/// How long a process that has given up on a call waits for the others at exit.
-const PATIENCE_AFTER_FAILURE: Duration = Duration::from_secs(10);
+/// Whether this process has given up on a call, after which a peer may be stuck.
+pub static GAVE_UP: AtomicBool = AtomicBool::new(false);
 
 static LIBRARY: OnceLock<Library> = OnceLock::new();
 
@@ -58,12 +58,22 @@ fn spawn<T: Send + 'static>(
         .map_err(failed)
 }
 
+/// Fails if a wait has become pointless.
+pub type Audit<'a> = &'a (dyn Fn() -> Result<()> + Sync);
+
 /// Waits for what a thread reports. `awaited` are the ranks that it may be waiting for.
-async fn receive<T>(report: mpsc::Receiver<Result<T>>, awaited: &[usize]) -> Result<T> {
+async fn receive<T>(
+    report: mpsc::Receiver<Result<T>>,
+    awaited: &[usize],
+    audit: Audit<'_>,
+) -> Result<T> {
     turn::until(move |turn| {
         turn.poll_again_soon();
         if turn.is_audit() {
             turn.awaits(awaited.iter().copied());
+            if let Err(error) = audit() {
+                return Some(Err(error));
+            }
         }
         report.try_recv().ok()
     })
@@ -73,14 +83,8 @@ async fn receive<T>(report: mpsc::Receiver<Result<T>>, awaited: &[usize]) -> Res
 impl Library {
     /// Starts MPI, unless that is done.
     pub async fn get(plugin: &'static Plugin, others: &[usize]) -> Result<&'static Self> {
-        static STARTING: AtomicBool = AtomicBool::new(false);
         if let Some(library) = LIBRARY.get() {
             return library.check_caller().map(|()| library);
-        } else if STARTING.load(SeqCst) {
-            bail!(
-                Backend,
-                "an earlier attempt to start MPI did not finish, and MPI starts only once. Restart the job."
-            );
         }
         let mut owner = None;
         if runtime(plugin)?.started == 0 {
@@ -95,8 +99,7 @@ impl Library {
                     }
                 }
             })?;
-            STARTING.store(true, SeqCst);
-            receive(started, others).await?;
+            receive(started, others, &|| Ok(())).await?;
             owner = Some((stop, thread));
         }
         let Runtime {
@@ -154,6 +157,7 @@ impl Library {
     pub async fn blocking<T: Send + 'static>(
         &'static self,
         others: &[usize],
+        audit: Audit<'_>,
         call: impl FnOnce(&Plugin) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         if !self.is_thread_safe() {
@@ -162,10 +166,7 @@ impl Library {
         }
         let (report, result) = mpsc::channel();
         spawn(move || report.send(call(self.plugin)).is_ok())?;
-        let mut unfinished = Unfinished(true);
-        let result = receive(result, others).await;
-        unfinished.0 = false;
-        result
+        receive(result, others, audit).await
     }
 
     /// Frees the communicators that all ranks have left. Tells whether none remains.
@@ -176,42 +177,35 @@ impl Library {
     }
 }
 
-/// Records that a thread may be stuck in MPI for good.
-struct Unfinished(bool);
-
-impl Drop for Unfinished {
-    fn drop(&mut self) {
-        if self.0 {
-            quarantine::hold(&[0]);
-        }
-    }
-}
-
 /// Ends this process's use of MPI. Call it last at exit, with `crashed` after an uncaught error:
 /// that ends the job, whose other ranks might otherwise wait for ever in calls of their own.
-pub fn finish(crashed: bool) {
+/// So does waiting longer than `patience` for them after a call was given up.
+pub fn finish(crashed: bool, patience: Duration) {
     let Some(library) = LIBRARY
         .get()
         .filter(|library| library.process.is_current() && library.check_caller().is_ok())
     else {
         return;
     };
+    // SAFETY: MPI has started, and this thread may call it.
+    let abort = || drop(unsafe { invoke!(library.plugin, abort(1)) });
     if crashed {
-        // SAFETY: MPI is running, and this thread may call it.
-        let _ = unsafe { invoke!(library.plugin, abort(1)) };
+        abort();
     }
-    // Like MPI_Finalize this waits for slower ranks, unless a call has been given up.
+    // Like MPI_Finalize this waits for slower ranks, which may be saving a checkpoint.
     let started = Instant::now();
-    let wait = |done: &dyn Fn() -> bool| loop {
-        if done() || (quarantine::is_active() && started.elapsed() > PATIENCE_AFTER_FAILURE) {
-            return done();
+    let wait = |done: &dyn Fn() -> bool| {
+        while !done() {
+            if GAVE_UP.load(SeqCst) && started.elapsed() > patience {
+                return abort();
+            }
+            thread::sleep(
+                (started.elapsed() / 8).clamp(Duration::from_micros(50), Duration::from_millis(10)),
+            );
         }
-        thread::sleep(
-            (started.elapsed() / 8).clamp(Duration::from_micros(50), Duration::from_millis(10)),
-        );
     };
-    let owner = lock(&library.owner).take();
-    if let (true, Some((stop, thread))) = (wait(&|| library.tidy()), owner) {
+    wait(&|| library.tidy());
+    if let Some((stop, thread)) = lock(&library.owner).take() {
         let _ = stop.send(());
         wait(&|| thread.is_finished());
     }

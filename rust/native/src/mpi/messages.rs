@@ -1,8 +1,6 @@
 //! Point-to-point messages. An envelope goes first, so that a receive never meets a body of the
 //! wrong size, and so that tags can have 63 bits.
 
-use std::sync::atomic::Ordering::SeqCst;
-
 use alcoll_core::{Block, Buffer, Envelope, Result, Transport, UNASKED_BYTES, Work, turn};
 
 use super::backend::Mpi;
@@ -45,7 +43,7 @@ impl Mpi {
     }
 
     async fn send_message(&self, to: usize, envelope: Envelope, data: &Buffer) -> Result<()> {
-        let (len, _running) = (data.len(), self.run());
+        let len = data.len();
         let inline = if len <= INLINE { len } else { 0 };
         let (letter, packed) = {
             let (letter, body) = letter(envelope, inline)?;
@@ -82,10 +80,8 @@ impl Mpi {
             }
             Ok(())
         })?;
-        let sent = self
-            .with_peer(to, || Ok(test_all(&mut requests)?.then_some(())))
-            .await;
-        sent.inspect_err(|_| self.untidy.store(true, SeqCst))
+        self.with_peer(to, || Ok(test_all(&mut requests)?.then_some(())))
+            .await
     }
 
     /// Gives the first announced message of `from` a body in our own memory.
@@ -187,7 +183,6 @@ impl Mpi {
         expected: Envelope,
         into: &Buffer,
     ) -> Result<Envelope> {
-        let _running = self.run();
         let mut found = self
             .with_peer(from, || {
                 self.with_post(|post| self.find(post, from, &expected, into))
@@ -221,9 +216,7 @@ impl Mpi {
                 done => Some(done),
             }
         });
-        arrived
-            .await
-            .inspect_err(|_| self.untidy.store(true, SeqCst))?;
+        arrived.await?;
         if let (Found::Parked(parked), true) = (&found, envelope.fits(&expected)) {
             // SAFETY: the body has arrived, and has the buffer's length.
             unsafe { into.write(0..into.len(), parked.body.data()) };
@@ -258,7 +251,7 @@ impl Mpi {
 
 impl Transport for Mpi {
     fn send<'a>(&'a self, to: usize, envelope: Envelope, data: &'a Buffer) -> Work<'a> {
-        Box::pin(self.send_message(to, envelope, data))
+        Box::pin(self.track(self.send_message(to, envelope, data)))
     }
 
     fn receive<'a>(
@@ -267,7 +260,7 @@ impl Transport for Mpi {
         expected: Envelope,
         into: &'a Buffer,
     ) -> Work<'a, Envelope> {
-        Box::pin(self.receive_message(from, expected, into))
+        Box::pin(self.track(self.receive_message(from, expected, into)))
     }
 
     fn relieve(&self) -> bool {

@@ -5,6 +5,7 @@
 //! stray message could otherwise turn up in a later one that reuses its context.
 
 use std::collections::{HashMap, VecDeque};
+use std::time::{Duration, Instant};
 
 use alcoll_core::{Block, Envelope, Error, ErrorKind, Result};
 
@@ -20,6 +21,8 @@ pub const EXCHANGES: i32 = 2;
 
 /// A body of up to this size travels with its envelope.
 pub const INLINE: usize = 4000;
+
+const FLUSH: Duration = Duration::from_millis(20);
 
 const ENVELOPE: usize = size_of::<Envelope>();
 const NOTICE: u64 = u64::MAX;
@@ -66,6 +69,8 @@ pub struct Post {
     pub sources: HashMap<usize, Source>,
     pub departures: usize,
     pub parked_bytes: usize,
+    /// An error after which a message may be lost, so that later ones cannot be trusted.
+    pub broken: Option<Error>,
     /// Notices on their way out.
     outgoing: VecDeque<(Vec<Request>, Block)>,
     /// Whether some rank may have left an operation unfinished.
@@ -95,6 +100,7 @@ impl Post {
             sources,
             departures: 0,
             parked_bytes: 0,
+            broken: None,
             outgoing,
             untidy: false,
         })
@@ -195,6 +201,16 @@ impl Post {
             .map_or(Ok(false), |(requests, _)| test_all(requests))?
         {
             self.outgoing.pop_front();
+        }
+        Ok(())
+    }
+
+    /// Gives the notices a moment to leave: MPI sends only while it is called.
+    pub fn flush(&mut self) -> Result<()> {
+        let started = Instant::now();
+        while !self.outgoing.is_empty() && started.elapsed() < FLUSH {
+            self.collect_all()?;
+            std::thread::yield_now();
         }
         Ok(())
     }

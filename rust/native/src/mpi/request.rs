@@ -94,7 +94,10 @@ impl Request {
     /// Advances MPI, and tells whether the operation has ended.
     #[inline]
     pub fn test(&mut self) -> Result<bool> {
-        if let Some(handle) = self.handle.as_mut().filter(|_| self.library.may_call()) {
+        if let Some(handle) = &mut self.handle {
+            if !self.library.may_call() {
+                self.library.check_caller()?;
+            }
             let _guard = self.library.enter();
             // SAFETY: the handle is live, and only this request has it.
             if unsafe { invoke!(self.library.plugin, test(handle, &mut self.peer)) }? {

@@ -1,15 +1,18 @@
 //! The world's communicator: a private copy of MPI's own, or of one that the user hands over.
 
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use alcoll_core::{Backend, Error, Result, Startup, Work, bail, mix_text};
 
 use super::Family;
 use super::backend::Mpi;
-use super::library::Library;
+use super::library::{GAVE_UP, Library};
 use crate::abi::Ranks;
 use crate::plugin::invoke;
 use crate::{Catalog, Plugin};
+
+static STARTING: AtomicBool = AtomicBool::new(false);
 
 /// Start-up through MPI.
 pub struct MpiStartup {
@@ -51,9 +54,18 @@ impl MpiStartup {
 
     async fn start(&self) -> Result<Box<dyn Backend>> {
         let others: Vec<_> = (0..self.size).filter(|&rank| rank != self.rank).collect();
-        let library = Library::get(self.plugin, &others).await?;
+        // A thread that is still inside MPI would pair with the peers in place of a second attempt.
+        if STARTING.swap(true, SeqCst) {
+            bail!(
+                Backend,
+                "an earlier start-up of backend mpi did not finish, and cannot be repeated. Restart the job."
+            );
+        }
+        let library = Library::get(self.plugin, &others)
+            .await
+            .inspect_err(|_| STARTING.store(false, SeqCst))?;
         let foreign = self.foreign;
-        let adopt = library.blocking(&others, move |plugin| {
+        let adopt = library.blocking(&others, &|| Ok(()), move |plugin| {
             let (mut group, mut on_host, mut local) = (0, 0, Ranks::default());
             // SAFETY: MPI runs, each call fills its last argument, and no handle is used after its end.
             unsafe {
@@ -74,7 +86,9 @@ impl MpiStartup {
             }
             Ok((group, local))
         });
-        let (group, local) = adopt.await?;
+        let adopted = adopt.await;
+        STARTING.store(false, SeqCst);
+        let (group, local) = adopted?;
         if foreign.is_some() {
             let _ = self.local.set((local.rank as usize, local.size as usize));
         }
@@ -91,7 +105,7 @@ impl MpiStartup {
             );
         }
         if !backend
-            .all_agree(mix_text(self.checks.into(), env!("CARGO_PKG_VERSION")))
+            .collective(backend.all_agree(mix_text(self.checks.into(), env!("CARGO_PKG_VERSION"))))
             .await?
         {
             bail!(
@@ -109,5 +123,7 @@ impl Startup for MpiStartup {
     }
 
     // There is no channel yet to tell the others through.
-    fn abandon(&self, _: &Error) {}
+    fn abandon(&self, _: &Error) {
+        GAVE_UP.store(true, SeqCst);
+    }
 }
