@@ -1,5 +1,6 @@
 """One collective call, described so that every rank can make it and check it."""
 
+import os
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -55,7 +56,8 @@ class Case:
 
     @property
     def _any_order(self):
-        return self.algorithm not in (None, "auto")
+        # Only shm's own algorithms promise rank order.
+        return self.algorithm not in (None, "auto") or os.environ.get("ALCOLL_BACKEND") == "mpi"
 
     def original(self, rank):
         """A rank's input, read-only."""
