@@ -9,7 +9,7 @@ from launchers import MPIS, Team
 from alcoll._cli.options import ALGORITHMS, COLLECTIVES
 
 SIZES = "8,1Ki,16Ki,256Ki,4Mi,64Mi"
-NAMES = (*COLLECTIVES, "torch", "crowded", "algorithms", "fused", "overlap", "trace")
+NAMES = (*COLLECTIVES, "torch", "mpi", "crowded", "algorithms", "fused", "overlap", "trace")
 
 # Ranks for each core in the crowded cases.
 _CROWDING = 4
@@ -43,27 +43,41 @@ class Case:
     rivals: Sequence[Contender]
     mean_target: float | None = None
     floor_target: float | None = None
+    # Rows that are shown and enter no ratio.
+    extras: Sequence[Contender] = ()
 
     @property
     def contenders(self) -> list[Contender]:
-        return [self.subject, *self.rivals]
+        return [self.subject, *self.rivals, *self.extras]
 
 
 def build(name: str, peers: Sequence[str], ranks: int, sizes: list[int], cores: int) -> list[Case]:
     """The cases that `name` stands for. "overlap" is no comparison, and has none."""
     ours = Team("alcoll", ranks)
+    mpis = [peer for peer in peers if peer in MPIS]
 
     def versus_peers(
         collective: str, tensors: str, ranks: int, mean: float, floor: float | None
     ) -> Case:
         rivals = [Contender(peer, Team(peer, ranks)) for peer in peers]
-        if tensors == "torch":
-            mpis = [peer for peer in peers if peer in MPIS]
-            rivals += [Contender(f"{mpi} .numpy()", Team(mpi, ranks), ".numpy()") for mpi in mpis]
         title = f"{collective}, {tensors}, {ranks} ranks"
         subject = Contender("alcoll", Team("alcoll", ranks))
         swept = [0] if collective == "barrier" else sizes
         return Case(title, collective, tensors, swept, subject, rivals, mean, floor)
+
+    def versus_views() -> Case:
+        rivals = [Contender(f"{mpi} .numpy()", Team(mpi, ranks), ".numpy()") for mpi in mpis]
+        title = f"allreduce, torch, peers passed t.numpy(), {ranks} ranks"
+        return Case(title, "allreduce", "torch", sizes, Contender("alcoll", ours), rivals)
+
+    def versus_mpi4py(mpi: str, collective: str) -> Case:
+        unchecked = Team(mpi, ranks, check="off")
+        extras = [Contender("alcoll, checks on", Team(mpi, ranks, check="on"))]
+        if collective == "allreduce":
+            extras.append(Contender("alcoll, rabenseifner", unchecked, "rabenseifner"))
+        title = f"{collective}, backend mpi on {mpi}, checks off, {ranks} ranks"
+        subject, rival = Contender("alcoll", unchecked), Contender("mpi4py", Team(mpi, ranks))
+        return Case(title, collective, "numpy", sizes, subject, [rival], 1 / 1.1, extras=extras)
 
     def versus_portable(collective: str) -> Case:
         rivals = [Contender(algorithm, ours, algorithm) for algorithm in ALGORITHMS[collective]]
@@ -77,7 +91,10 @@ def build(name: str, peers: Sequence[str], ranks: int, sizes: list[int], cores: 
 
     match name:
         case "torch":
-            return [versus_peers("allreduce", "torch", ranks, 3.0, 1.0)]
+            direct = versus_peers("allreduce", "torch", ranks, 3.0, 1.0)
+            return [direct, versus_views()] if mpis else [direct]
+        case "mpi":
+            return [versus_mpi4py(mpi, call) for mpi in mpis for call in ALGORITHMS]
         case "crowded":
             crowd = _CROWDING * cores
             return [versus_peers(call, "numpy", crowd, 1.0, None) for call in ALGORITHMS]

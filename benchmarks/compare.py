@@ -1,7 +1,8 @@
 """Time alcoll in turns with mpi4py on three MPIs and with torch's gloo, and print Markdown.
 
 A case is a collective on NumPy arrays, or one of:
-  torch       allreduce on torch tensors
+  torch       allreduce on torch tensors, against peers passed the tensor and passed t.numpy()
+  mpi         allreduce and broadcast on backend mpi, against mpi4py on the same library
   crowded     allreduce and broadcast with four ranks for each core
   algorithms  auto against the portable algorithms
   fused       ResNet-50's gradients in one call against one flat tensor

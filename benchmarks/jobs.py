@@ -38,7 +38,7 @@ class Job:
         self._listener.bind(str(folder / "socket"))
         self._listener.listen(team.ranks)
         cpus = launchers.cpus() if bind and team.ranks <= len(launchers.cpus()) else []
-        settings = json.dumps([team.library, str(folder / "socket"), cpus, START_LIMIT])
+        settings = json.dumps([team.caller, str(folder / "socket"), cpus, START_LIMIT])
         with self._log.open("wb") as log:
             self._process = subprocess.Popen(
                 launchers.command(team, [str(_WORKER), settings]),
@@ -100,7 +100,9 @@ class Job:
     def _failure(self, what: str) -> JobError:
         self._ended(1)
         output = self._log.read_text(errors="replace")[-4000:]
-        return JobError(f"{self._team.library} on {self._team.ranks} ranks {what}:\n{output}")
+        team = self._team
+        name = f"alcoll over {team.library}" if team.check else team.library
+        return JobError(f"{name} on {team.ranks} ranks {what}:\n{output}")
 
 
 def _reply(rank: socket.socket, deadline: float) -> Any:
@@ -126,7 +128,7 @@ class Pool:
         for team in new:
             self._jobs[team] = Job(team, self._bind)
         for team in new:
-            self.versions[team.library] = self._jobs[team].join()
+            self.versions[team.caller] = self._jobs[team].join()
 
     def ask(self, team: Team, *request: Any, limit: float = TURN_LIMIT) -> list[Any]:
         self.start([team])

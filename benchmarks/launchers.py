@@ -56,6 +56,13 @@ class Team:
     library: str
     ranks: int
     traced: bool = False
+    # With a value for ALCOLL_CHECK, an MPI is driven by alcoll's backend and not by mpi4py.
+    check: str = ""
+
+    @property
+    def caller(self) -> str:
+        """Whose calls are timed."""
+        return "alcoll" if self.check else self.library
 
 
 def cpus() -> list[int]:
@@ -86,6 +93,9 @@ def environment(team: Team, scratch: Path) -> dict[str, str]:
     env |= {"TMPDIR": str(scratch), "BENCHMARK_PATH": json.dumps(sys.path)}
     if team.traced:
         env["ALCOLL_TRACE"] = str(scratch / "trace.json")
+    if team.check:
+        env |= {"ALCOLL_BACKEND": "mpi", "ALCOLL_CHECK": team.check}
+        env["ALCOLL_MPI_HOME"] = str(_ENVS / team.library)
     if team.library in PEERS:
         env |= _MALLOC | _SETTINGS[team.library]
     if team.library in MPIS:

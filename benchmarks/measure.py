@@ -79,7 +79,7 @@ def compare(pool: Pool, case: Case, rounds: int) -> dict[int, dict[str, list[flo
                     elif not rival or entry.spent < _ALLOWANCE:
                         entry.take_turn()
                 except TimeoutError:
-                    if entry.contender.team.library == "alcoll":
+                    if entry.contender.team.caller == "alcoll":
                         raise JobError(f"{entry} did not end its turn in time") from None
                     entry.spent = _ALLOWANCE
     pool.free_tensors()

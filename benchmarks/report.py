@@ -25,7 +25,13 @@ def summarise(case: Case, times: dict[int, dict[str, list[float]]]) -> Record:
         for what, target, measured in goals
         if target is not None and measured is not None
     ]
-    return {"title": case.title, "rows": rows, "geometric_mean": mean, "targets": targets}
+    return {
+        "title": case.title,
+        "rivals": [rival.label for rival in case.rivals],
+        "rows": rows,
+        "geometric_mean": mean,
+        "targets": targets,
+    }
 
 
 def _row(case: Case, nbytes: int, rounds: dict[str, list[float]]) -> Record:
@@ -48,10 +54,11 @@ def _row(case: Case, nbytes: int, rounds: dict[str, list[float]]) -> Record:
 
 def case_table(case: Record) -> str:
     rows = case["rows"]
-    subject, *rivals = rows[0]["median_us"]
+    subject, *others = rows[0]["median_us"]
+    rivals = case["rivals"]
     lines = [
         [label, *(_time(row["median_us"][label]) for row in rows), ""]
-        for label in (subject, *rivals)
+        for label in (subject, *others)
     ]
     if rivals:
         ratios = [*(row["ratio"] for row in rows), case["geometric_mean"]]

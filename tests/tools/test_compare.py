@@ -44,10 +44,24 @@ def test_torch_tensors_and_crowded_cores(shell):
     shell.mpiexec("openmpi")
     _, report = compare(shell, "torch", "fused", "crowded", "--peers=openmpi", "--cores=1")
     assert [list(case["rows"][0]["median_us"]) for case in report["cases"]] == [
-        ["alcoll", "openmpi", "openmpi .numpy()"],
+        ["alcoll", "openmpi"],
+        ["alcoll", "openmpi .numpy()"],
         *[["fused", "flat"]] * 2,
         *[["alcoll", "openmpi"]] * 2,
     ]
+
+
+@pytest.mark.slow
+def test_backend_mpi_has_only_mpi4py_as_a_rival(shell):
+    shell.mpiexec("mpich")
+    output, report = compare(shell, "mpi", "--peers=mpich")
+    rows = [case["rows"][0] for case in report["cases"]]
+    assert [list(row["median_us"]) for row in rows] == [
+        ["alcoll", "mpi4py", "alcoll, checks on", "alcoll, rabenseifner"],
+        ["alcoll", "mpi4py", "alcoll, checks on"],
+    ]
+    assert [row["fastest_rival"] for row in rows] == ["mpi4py"] * 2
+    assert output.count("**mpi4py / alcoll**") == 2
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=lambda number: number.name)
