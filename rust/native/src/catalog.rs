@@ -6,7 +6,7 @@ use std::sync::Mutex;
 use alcoll_core::{Level, Result, bail, lock, log};
 use serde_json::Value;
 
-use crate::dynamic::{self, file_name, major_name};
+use crate::dynamic::{self, file_name};
 use crate::mpi;
 use crate::plugin::Plugin;
 
@@ -110,7 +110,7 @@ impl Catalog {
             needed.iter().for_each(|soname| self.prefer_wheel(soname));
         }
         let mut plugin = Plugin::open(name, &self.folder.join(file))?;
-        let loaded_as = |soname: &&str| dynamic::find_loaded(|name| major_name(name) == *soname);
+        let loaded_as = |soname: &&str| dynamic::find_loaded(soname);
         plugin.libraries = mpi.map_or_else(
             || needed.iter().filter_map(loaded_as).collect(),
             |path| vec![path],
@@ -127,7 +127,7 @@ impl Catalog {
     /// need that copy, and would get ours under the same name. With neither, the dynamic linker
     /// takes the build's, through the plugin's rpath, or the system's.
     fn prefer_wheel(&self, soname: &str) {
-        if dynamic::find_loaded(|name| major_name(name) == soname).is_none() {
+        if dynamic::find_loaded(soname).is_none() {
             let copies = self.wheel_folders().map(|folder| folder.join(soname));
             let _ = open_first(copies.filter(|path| path.exists()), false);
         }
@@ -158,10 +158,7 @@ pub(crate) fn open_first(
         match dynamic::open(&path, global) {
             Ok(_) if path.parent() != Some(Path::new("")) => return Ok(path),
             Ok(_) => {
-                return Ok(
-                    dynamic::find_loaded(|name| major_name(name) == file_name(&path))
-                        .unwrap_or(path),
-                );
+                return Ok(dynamic::find_loaded(file_name(&path)).unwrap_or(path));
             }
             Err(reason) => tried += &format!("  {reason}\n"),
         }

@@ -1,6 +1,8 @@
 //! Shared libraries in this process. None is ever unloaded: vendors leave threads and exit
 //! handlers behind.
 
+use std::ffi::{CStr, OsStr, c_char};
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_LOCAL, RTLD_NOW};
@@ -22,47 +24,30 @@ pub fn open(path: &Path, global: bool) -> Result<&'static Library, String> {
         .map_err(reason)
 }
 
-/// The file of the first mapped library whose name `matches` accepts.
-pub fn find_loaded(matches: impl Fn(&str) -> bool) -> Option<PathBuf> {
-    let maps = std::fs::read("/proc/self/maps").ok()?;
-    let maps = String::from_utf8_lossy(&maps);
-    let paths = maps
-        .lines()
-        .filter_map(|line| line.find('/').map(|start| Path::new(&line[start..])));
-    paths
-        .into_iter()
-        .find(|path| matches(file_name(path)))
-        .map(Path::to_owned)
+/// The file of the library that is loaded under `soname`, whatever that file is called.
+pub fn find_loaded(soname: &str) -> Option<PathBuf> {
+    /// The start of the dynamic linker's `link_map`.
+    #[repr(C)]
+    struct LinkMap {
+        address: usize,
+        name: *const c_char,
+    }
+    let mut map: *const LinkMap = std::ptr::null();
+    // SAFETY: nothing new is loaded, and the map of a library that stays loaded stays valid.
+    unsafe {
+        let handle = Library::open(Some(soname), libc::RTLD_NOLOAD | libc::RTLD_LAZY)
+            .ok()?
+            .into_raw();
+        libc::dlinfo(handle, libc::RTLD_DI_LINKMAP, (&raw mut map).cast());
+        let path = Path::new(OsStr::from_bytes(
+            CStr::from_ptr(map.as_ref()?.name).to_bytes(),
+        ));
+        Some(path.canonicalize().unwrap_or_else(|_| path.to_owned()))
+    }
 }
 
 pub fn file_name(path: &Path) -> &str {
     path.file_name()
         .and_then(|name| name.to_str())
         .unwrap_or_default()
-}
-
-/// `libnccl.so.2` for `libnccl.so.2.28.9`.
-pub fn major_name(name: &str) -> &str {
-    let Some(version) = name.find(".so.").map(|at| at + 4) else {
-        return name;
-    };
-    &name[..name[version..]
-        .find('.')
-        .map_or(name.len(), |dot| version + dot)]
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_name_is_cut_after_its_major_version() {
-        for (name, major) in [
-            ("libnccl.so.2.28.9", "libnccl.so.2"),
-            ("libmpi.so.40", "libmpi.so.40"),
-            ("libmpi.so", "libmpi.so"),
-        ] {
-            assert_eq!(major_name(name), major);
-        }
-    }
 }

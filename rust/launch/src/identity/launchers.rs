@@ -90,7 +90,11 @@ const OPEN_MPI: Convention = Convention {
 
 const HYDRA: Convention = Convention {
     // With -pmi-port, Hydra sets PMI_ID in place of the rank and the size.
-    is_present: |env| env.has("MPI_LOCALRANKID") && (env.has("PMI_RANK") || !env.has("PMI_ID")),
+    // With no launcher, Intel's MPI_Init sets the local variables for a world of one.
+    is_present: |env| {
+        let alone = env.get("MPI_LOCALNRANKS").is_some_and(|ranks| ranks == "1");
+        env.has("MPI_LOCALRANKID") && (env.has("PMI_RANK") || !(env.has("PMI_ID") || alone))
+    },
     signature: &["PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID"],
     daemons: &["hydra_pmi_proxy", "pmi_proxy"],
     read: |env| {

@@ -28,6 +28,8 @@ pub struct Mpi {
     /// For the check: two words, and how they are reduced.
     pub words: Block,
     pub bitwise_or: Reduction,
+    /// At most a window, kept between calls to spare its page faults.
+    pub scratch: Mutex<Option<Block>>,
 
     world_ranks: Vec<usize>,
     /// Taken only by drop.
@@ -59,7 +61,7 @@ impl Mpi {
         library.tidy();
         let (rank, size) = (ranks.rank as usize, ranks.size as usize);
         let post = Mutex::new(Some(Post::new(library, group, rank, size)?));
-        let (finished, unfinished, has_left) = Default::default();
+        let (scratch, finished, unfinished, has_left) = Default::default();
         Ok(Self {
             library,
             group,
@@ -68,6 +70,7 @@ impl Mpi {
             checks,
             words: Block::new(16)?,
             bitwise_or,
+            scratch,
             world_ranks,
             post,
             finished,

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use alcoll_core::{Result, bail};
 
 use crate::catalog::{Catalog, open_first};
-use crate::dynamic::{self, file_name, major_name};
+use crate::dynamic::{self, file_name};
 
 /// The programs that start ranks, whose library lies beside them.
 const LAUNCHERS: [&str; 6] = ["prte", "orte", "mpirun", "mpiexec", "hydra_", "ompirun"];
@@ -55,26 +55,27 @@ impl Family {
         }
     }
 
-    fn of_library(name: &str) -> Option<Self> {
-        Self::ALL
-            .into_iter()
-            .find(|family| family.sonames().contains(&major_name(name)))
-    }
-
     /// The library that is in the process, for instance through mpi4py. There can be only one.
     fn loaded() -> Result<Option<(Self, PathBuf)>> {
-        let Some(path) = dynamic::find_loaded(|name| {
-            Self::of_library(name).is_some() || name.starts_with("libmpi_abi.so")
-        }) else {
-            return Ok(None);
+        let file = |family: Self| {
+            family
+                .sonames()
+                .iter()
+                .find_map(|soname| dynamic::find_loaded(soname))
         };
-        match Self::of_library(file_name(&path)) {
-            Some(family) => Ok(Some((family, path))),
-            None => bail!(
+        let known = Self::ALL
+            .into_iter()
+            .find_map(|family| Some((family, file(family)?)));
+        match ["libmpi_abi.so.1", "libmpi_abi.so.0"]
+            .into_iter()
+            .find_map(dynamic::find_loaded)
+        {
+            Some(path) if known.is_none() => bail!(
                 Backend,
                 "this process has loaded {}, whose ABI alcoll has no plugin for. Make it use the same MPI's libmpi.so.",
                 path.display()
             ),
+            _ => Ok(known),
         }
     }
 

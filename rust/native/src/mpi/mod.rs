@@ -12,6 +12,7 @@ mod messages;
 mod post;
 mod reduction;
 mod request;
+mod scheduled;
 mod startup;
 
 pub use family::Family;

@@ -16,6 +16,7 @@ use alcoll_core::{Block, Buffer, DType, Op, Piece, Result, lock, turn};
 use super::backend::{Mpi, WINDOW};
 use super::library::Library;
 use super::request::Request;
+use super::scheduled::SCHEDULED;
 use crate::abi::{self, Combine, Reduction, Transfer};
 use crate::plugin::invoke;
 
@@ -243,47 +244,37 @@ impl Mpi {
                     turn::pause().await;
                 }
                 let range = start..span.end.min(start + step);
-                let (request, direct) = {
+                let len = method.wide_bytes(range.len());
+                let (data, direct) = {
                     let direct = method.direct(if receives { output } else { input }, &range);
-                    let needed = method.wide_bytes(range.len());
-                    if direct.is_none()
-                        && window.as_ref().is_none_or(|window| window.size() < needed)
+                    if direct.is_none() && window.as_ref().is_none_or(|window| window.size() < len)
                     {
-                        window = Some(Block::new(needed)?);
+                        window = Some(Block::new(len)?);
                     }
                     let data = direct
                         .or_else(|| window.as_ref().map(Block::data))
                         .expect("just allocated");
-                    let transfer = Transfer {
-                        kind: if root.is_some() {
-                            abi::REDUCE
-                        } else {
-                            abi::ALLREDUCE
-                        },
-                        peer: root.unwrap_or(0) as i32,
-                        count: method.count(range.len()),
-                        input: data.cast(),
-                        output: if receives { data.cast() } else { null_mut() },
-                        reduction: method.reduction,
-                        ..Transfer::default()
-                    };
                     // SAFETY: `data` is a tensor or the window, with room for the accumulators.
                     unsafe {
                         if method.direct(input, &range) != Some(data) {
                             method.widen(input, range.clone(), data);
                         }
-                        (
-                            Request::begin(self.library, self.group, &transfer)?,
-                            direct.is_some(),
-                        )
+                        (Buffer::single(data, len, DType::UInt8), direct.is_some())
                     }
                 };
-                self.complete(&mut [request]).await?;
+                // There each element is folded by one rank, so all get the same bits.
+                let scheduled = root.is_none() && len >= SCHEDULED;
+                if scheduled {
+                    self.allreduce_scheduled(method.kernel, &data).await?;
+                } else {
+                    let request = self.begin_reduce(&method, &data, root)?;
+                    self.complete(&mut [request]).await?;
+                }
                 if let Some(window) = window.as_ref().filter(|_| !direct) {
-                    // SAFETY: MPI has put the range's accumulators there. An empty output takes none.
+                    // SAFETY: the range's accumulators are there. An empty output takes none.
                     unsafe { method.narrow(window.data(), output, range.clone(), self.size) };
                 }
-                if root.is_none() {
+                if root.is_none() && !scheduled {
                     output
                         .within(range)
                         .for_each(|(_, piece)| unify_nans(&piece));
@@ -291,6 +282,29 @@ impl Mpi {
             }
         }
         Ok(())
+    }
+
+    fn begin_reduce(&self, method: &Method, data: &Buffer, root: Option<usize>) -> Result<Request> {
+        let first = data.pieces()[0].data.cast();
+        let transfer = Transfer {
+            kind: if root.is_some() {
+                abi::REDUCE
+            } else {
+                abi::ALLREDUCE
+            },
+            peer: root.unwrap_or(0) as i32,
+            count: (data.len() / method.unit) as i32,
+            input: first,
+            output: if root.is_none_or(|root| root == self.rank) {
+                first
+            } else {
+                null_mut()
+            },
+            reduction: method.reduction,
+            ..Transfer::default()
+        };
+        // SAFETY: the buffer is a tensor or a window, which outlives the request.
+        unsafe { Request::begin(self.library, self.group, &transfer) }
     }
 
     pub(super) async fn reduce_scatter_windows(
