@@ -96,7 +96,8 @@ class Case:
 
     def verify(self, comm, result, note=""):
         expected = self.expected(comm)
-        if self._any_order and self.op == "prod" and np.dtype(self.dtype).kind == "c":
+        is_complex_product = self.op == "prod" and np.dtype(self.dtype).kind == "c"
+        if self._any_order and is_complex_product and result is not None:
             # Exact products still differ by order in the sign of a zero, which this drops.
             result, expected = np.asarray(result + 0), np.asarray(expected + 0)
         same(result, expected, f"{self} {note}")
