@@ -109,9 +109,8 @@ typedef struct alcoll_transfer {
     /* Equal to output for a reduction in place. A broadcast has only an output. */
     const void *input;
     void *output;
-    /* For each rank, in a reduce-scatter and in an allgather of uneven parts; else NULL. */
+    /* Elements for each rank, in a reduce-scatter. */
     const int32_t *counts;
-    const int32_t *offsets;
     alcoll_reduction reduction;
     /* Orders the operation on a device; 0 for host memory. */
     alcoll_handle stream;

@@ -88,7 +88,6 @@ structs! {
         input: *const c_void,
         output: *mut c_void,
         counts: *const i32,
-        offsets: *const i32,
         reduction: Reduction,
         stream: Handle,
     }

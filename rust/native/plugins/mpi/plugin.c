@@ -159,13 +159,8 @@ static alcoll_status begin(alcoll_handle group, const alcoll_transfer *t, alcoll
         TRY(MPI_Ibcast(t->output, t->count, MPI_BYTE, t->peer, comm, &request));
         break;
     case ALCOLL_ALLGATHER:
-        if (t->counts) {
-            TRY(MPI_Iallgatherv(t->input, t->count, MPI_BYTE, t->output, t->counts, t->offsets,
-                                MPI_BYTE, comm, &request));
-        } else {
-            TRY(MPI_Iallgather(t->input, t->count, MPI_BYTE, t->output, t->count, MPI_BYTE, comm,
-                               &request));
-        }
+        TRY(MPI_Iallgather(t->input, t->count, MPI_BYTE, t->output, t->count, MPI_BYTE, comm,
+                           &request));
         break;
     case ALCOLL_SEND:
         TRY(MPI_Isend(t->input, t->count, MPI_BYTE, t->peer, t->tag, comm, &request));

@@ -60,9 +60,11 @@ impl Mpi {
         let mut places: PerRank = notes.iter().map(|_| Buffer::default()).collect();
         receiver.place(&notes, &mut places)?;
         let total: usize = places.iter().map(Buffer::len).sum();
+        // Intel's MPI_Iallgatherv moves pieces of the smallest count, and can take minutes.
+        let even = places.iter().all(|place| place.len() == places[0].len());
         match sends {
             Sends::ToAll(ours)
-                if gathered.iter().all(|note| note.ends_with(&[1])) && total <= CHUNK =>
+                if gathered.iter().all(|note| note.ends_with(&[1])) && even && total <= CHUNK =>
             {
                 self.allgather(ours, &places, total).await
             }
@@ -75,24 +77,13 @@ impl Mpi {
         let adjacent = (1..self.size)
             .all(|rank| piece(rank).data == piece(rank - 1).data.wrapping_add(piece(rank - 1).len));
         let joined = (!adjacent).then(|| Block::new(total)).transpose()?;
-        let even = places.iter().all(|place| place.len() == ours.len());
-        let table = (!even).then(|| Block::new(8 * self.size)).transpose()?;
-        // SAFETY: the table holds two numbers for each rank, and the output all ranks' pieces.
+        // SAFETY: the output has room for every rank's piece.
         let request = unsafe {
             let output = joined.as_ref().map_or(piece(0).data, Block::data);
-            let mut transfer = Transfer {
+            let transfer = Transfer {
                 input: ours.pieces()[0].data.cast(),
                 ..request::bytes(abi::ALLGATHER, 0, 0, output, ours.len())
             };
-            if let Some(table) = &table {
-                let (counts, mut offset) = (table.data().cast::<i32>(), 0);
-                for (rank, place) in places.iter().enumerate() {
-                    counts.add(rank).write(place.len() as i32);
-                    counts.add(self.size + rank).write(offset);
-                    offset += place.len() as i32;
-                }
-                (transfer.counts, transfer.offsets) = (counts, counts.add(self.size));
-            }
             Request::begin(self.library, self.group, &transfer)?
         };
         self.complete(&mut [request]).await?;
