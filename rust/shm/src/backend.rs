@@ -1,7 +1,7 @@
 //! The backend as core sees it.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
 
 use alcoll_core::{
     Backend, Buffer, Device, Doorbell, Error, Op, Receiver, Result, Sends, Stamp, Transport, Work,
@@ -12,6 +12,7 @@ use crate::doorbell;
 use crate::group::Group;
 use crate::mailbox::Mailbox;
 use crate::meeting::Meeting;
+use crate::pacing::Pacing;
 
 pub(crate) struct Shm {
     pub group: Group,
@@ -19,6 +20,7 @@ pub(crate) struct Shm {
     /// The same on all ranks, so it may choose algorithms.
     pub fit: Fit,
     pub pids: Vec<i32>,
+    pub pacing: Mutex<Pacing>,
     /// Whether ranks may read each other's memory.
     pub direct: AtomicBool,
 }
@@ -31,6 +33,7 @@ impl Shm {
             group,
             fit,
             pids,
+            pacing: Mutex::default(),
             direct: direct.into(),
         }
     }

@@ -3,27 +3,27 @@
 //! - **eager**: a small message rides along with the first step;
 //! - **direct**: the first step carries addresses, receivers read the sender's memory, and a
 //!   second step lets the sender go;
-//! - **staged**: where direct reads are denied, and in a huge broadcast, a chunk at each step, so
-//!   that the sender's copy of one chunk overlaps the receivers' copies of the one before.
+//! - **staged**: where direct reads are denied or the sender has nothing else to do, a chunk at
+//!   each step, so that its copy of one chunk overlaps the receivers' copies of the one before.
 
 use std::slice;
 use std::sync::atomic::{Ordering::Relaxed, Ordering::SeqCst, fence};
 
 use alcoll_core::{
-    BEYOND_CACHE, Buffer, NOTE_LIMIT, PerRank, Receiver, Result, STRIDE, Sends, Stamp, Stores, turn,
+    BEYOND_CACHE, Buffer, NOTE_LIMIT, PerRank, Receiver, Result, STRIDE, Sends, Stamp, Stores,
+    lock, turn,
 };
 use smallvec::SmallVec;
 
 use crate::cores::Fit;
-use crate::pacing::Pacing;
 use crate::segment::AREA;
 use crate::{Shm, direct};
 
 /// Up to this size two copies cost less than a system call and a second step.
 const EAGER: usize = 32 << 10;
 
-/// The same where each step costs every rank a context switch.
-const EAGER_CROWDED: usize = 512 << 10;
+/// The same where each step costs every rank a context switch, and for two ranks that swap areas.
+const EAGER_LARGE: usize = 512 << 10;
 
 /// The kernel pins each piece's pages, which pays only if pieces are this long on average.
 const DIRECT_PIECE: usize = 4 << 10;
@@ -65,6 +65,16 @@ impl Offer {
     }
 }
 
+/// What else a sender does in the call.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Role {
+    /// Nothing, so it can take half of the copying off its receivers.
+    Idle,
+    /// It reads as much from its one peer, and so next writes to lines that it has in its cache.
+    Swapping,
+    Busy,
+}
+
 /// What this rank sends to others.
 #[derive(Clone, Copy)]
 struct Outbound<'a> {
@@ -89,7 +99,7 @@ impl Shm {
     }
 
     #[inline]
-    fn offer(&self, note: &[u8], outbound: Outbound<'_>, prefer_staged: bool) {
+    fn offer(&self, note: &[u8], outbound: Outbound<'_>, role: Role) {
         let (mut lanes, mut longest, mut most_pieces) = (0, 0, 0);
         for lane in self.lanes(outbound) {
             (lanes, longest, most_pieces) = (
@@ -100,14 +110,19 @@ impl Shm {
         }
         let head = size_of::<Offer>() + note.len();
         let fits = |slot: usize| head + lanes * slot <= AREA;
-        let eager = if self.fit == Fit::Roomy {
+        let roomy = self.fit == Fit::Roomy;
+        let eager = if roomy && role != Role::Swapping {
             EAGER
         } else {
-            EAGER_CROWDED
+            EAGER_LARGE
+        };
+        let prefer_staged = || {
+            role == Role::Idle
+                && (longest >= BEYOND_CACHE || (roomy && lock(&self.pacing).favours_staging()))
         };
         let route = if longest <= eager && fits(longest) {
             Route::EAGER
-        } else if !prefer_staged
+        } else if !prefer_staged()
             && self.direct.load(Relaxed)
             && most_pieces <= (longest / DIRECT_PIECE).min(u16::MAX.into())
             && fits(8 * most_pieces)
@@ -206,8 +221,7 @@ impl Shm {
         };
         let inbound = |from| (from == root && !is_root).then_some(output);
         let own = (is_root && !output.is_same_memory(input)).then_some((input, output));
-        // An otherwise idle root can take half the work, and receivers can stream to memory.
-        self.offer(&[], outbound, output.len() >= BEYOND_CACHE);
+        self.offer(&[], outbound, Role::Idle);
         self.group.agree(stamp).await?;
         if self.take_eager(root..root + 1, inbound) {
             return Box::pin(self.move_bulk(outbound, &inbound, own)).await;
@@ -238,7 +252,12 @@ impl Shm {
             buffers,
             each: matches!(sends, Sends::ToEach(_)),
         };
-        self.offer(note, outbound, false);
+        let role = match sends {
+            Sends::ToOne(..) if size == 2 => Role::Idle,
+            Sends::ToAll(_) if size == 2 => Role::Swapping,
+            _ => Role::Busy,
+        };
+        self.offer(note, outbound, role);
         self.group.agree(stamp).await?;
         let (mut notes, mut places) = (SmallVec::<[_; 8]>::new(), PerRank::new());
         for from in 0..size {
@@ -295,17 +314,21 @@ impl Shm {
             }
         }
         let width = |offer: &Offer| {
-            if offer.each != 0 {
-                CHUNK.min(AREA / group.size / 64 * 64)
+            let room = if offer.each != 0 {
+                AREA / group.size / 64 * 64
             } else {
-                CHUNK
-            }
+                AREA
+            };
+            // Several rounds even for a short message, or nothing would overlap.
+            (offer.longest / 4)
+                .next_multiple_of(64)
+                .clamp(EAGER, CHUNK)
+                .min(room)
         };
         let is_staged = |rank: &usize| offers[*rank].route == Route::STAGED;
         let rounds = (0..group.size)
             .filter(is_staged)
             .map(|rank| offers[rank].longest.div_ceil(width(&offers[rank])));
-        let mut pacing = Pacing::new(offers[group.rank].longest);
         for round in 0..rounds.max().unwrap_or(0) {
             {
                 let width = width(&offers[group.rank]);
@@ -314,16 +337,24 @@ impl Shm {
                 } else {
                     0
                 };
-                let (start, stores) = (group.stage(lanes * width), pacing.stores(round));
-                for (index, lane) in self.lanes(outbound).take(lanes).enumerate() {
-                    // SAFETY: the lane lies in what `stage` gave.
-                    unsafe {
-                        lane.read_with(
-                            stores,
-                            round * width..(round + 1) * width,
-                            start.add(index * width),
-                        )
-                    };
+                let start = group.stage(lanes * width);
+                let write = |stores| {
+                    for (index, lane) in self.lanes(outbound).take(lanes).enumerate() {
+                        // SAFETY: the lane lies in what `stage` gave.
+                        unsafe {
+                            lane.read_with(
+                                stores,
+                                round * width..(round + 1) * width,
+                                start.add(index * width),
+                            )
+                        };
+                    }
+                };
+                // A short last round would spoil the timing.
+                if lanes > 0 && (round + 1) * width <= offers[group.rank].longest {
+                    lock(&self.pacing).stage(lanes * width, write);
+                } else {
+                    write(Stores::Cached);
                 }
             }
             group.sync().await?;

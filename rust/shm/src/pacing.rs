@@ -1,42 +1,62 @@
-//! Finds out, during a huge transfer, how a sender should write its chunks.
+//! Finds out how a sender should write its chunks.
 //!
 //! Between cores that share a cache, chunks are best handed over in it. Between those that do not,
-//! going through memory is twice as fast. Ranks move between cores, so each transfer tries both.
+//! taking the lines back costs more than going through memory. Ranks move between cores, so both
+//! ways are timed again and again.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use alcoll_core::{BEYOND_CACHE, Stores};
+use alcoll_core::Stores;
 
 /// Rounds in each of four spells: settle and measure one way, then the other.
 const SPELL: usize = 4;
+const CYCLE: usize = 512;
 
+/// Receivers read streamed chunks more slowly, so writing them must win by this much.
+const MARGIN: f64 = 2.0;
+
+#[derive(Default)]
 pub struct Pacing {
-    worth_trying: bool,
-    spell_began: Instant,
-    cached: Duration,
-    stores: Stores,
+    round: usize,
+    /// The least seconds per byte, cached and streamed.
+    best: [f64; 2],
 }
 
 impl Pacing {
-    pub fn new(bytes: usize) -> Self {
-        Self {
-            worth_trying: bytes >= BEYOND_CACHE,
-            spell_began: Instant::now(),
-            cached: Duration::ZERO,
-            stores: Stores::Cached,
-        }
+    fn is_far(&self) -> bool {
+        self.best[0] > MARGIN * self.best[1]
     }
 
-    /// Call at the start of each round.
-    pub fn stores(&mut self, round: usize) -> Stores {
-        if self.worth_trying && round <= 4 * SPELL && round.is_multiple_of(SPELL) {
-            let took = std::mem::replace(&mut self.spell_began, Instant::now()).elapsed();
-            match round / SPELL {
-                2 => (self.cached, self.stores) = (took, Stores::Streamed),
-                4 if self.cached < took => self.stores = Stores::Cached,
-                _ => (),
-            }
+    /// Whether a message that fits the caches is worth staging. If not, a direct read is better,
+    /// and counts towards the next trial.
+    pub fn favours_staging(&mut self) -> bool {
+        let staged = self.round < 4 * SPELL || !self.is_far();
+        if !staged {
+            self.round = Some(self.round + SPELL)
+                .filter(|&round| round < CYCLE)
+                .unwrap_or(0);
         }
-        self.stores
+        staged
+    }
+
+    /// Has `write` stage one round's `bytes`.
+    pub fn stage(&mut self, bytes: usize, write: impl FnOnce(Stores)) {
+        let spell = self.round / SPELL;
+        self.round = (self.round + 1) % CYCLE;
+        let streamed = if spell < 4 { spell >= 2 } else { self.is_far() };
+        let started = (spell < 4).then(Instant::now);
+        write(if streamed {
+            Stores::Streamed
+        } else {
+            Stores::Cached
+        });
+        if let Some(started) = started {
+            let (best, took) = (&mut self.best[spell / 2], started.elapsed().as_secs_f64());
+            *best = if spell % 2 == 0 {
+                f64::INFINITY
+            } else {
+                best.min(took / bytes as f64)
+            };
+        }
     }
 }
