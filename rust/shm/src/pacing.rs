@@ -52,7 +52,7 @@ impl Pacing {
         });
         if let Some(started) = started {
             let (best, took) = (&mut self.best[spell / 2], started.elapsed().as_secs_f64());
-            *best = if spell % 2 == 0 {
+            *best = if spell.is_multiple_of(2) {
                 f64::INFINITY
             } else {
                 best.min(took / bytes as f64)
