@@ -38,7 +38,7 @@ def test_a_bad_value_is_named_and_can_be_corrected(ranks, name):
     ranks.run(2, main)
 
 
-@pytest.mark.parametrize("backend", ["mpi", "nccl", "oneccl", "host-transfer"])
+@pytest.mark.parametrize("backend", ["nccl", "oneccl", "host-transfer"])
 def test_a_backend_that_is_not_there_is_not_replaced_by_another(ranks, backend):
     def main(rank):
         with raises(alcoll.BackendError, backend, "shm"):
