@@ -23,10 +23,10 @@ print(json.dumps(alcoll_backend.get_requires_for_build_wheel(json.loads(sys.argv
 """
 
 
-def requirements(env, config=None):
+def requirements(env, config=None, python=sys.executable):
     # The hook runs `cargo run`, which then has nothing to compile.
     builder()
-    return json.loads(run(sys.executable, "-c", HOOK, json.dumps(config), env=env, cwd=ROOT))
+    return json.loads(run(python, "-c", HOOK, json.dumps(config), env=env, cwd=ROOT))
 
 
 def assume_absent(component):
@@ -55,12 +55,16 @@ def test_a_driver_that_can_run_it_brings_the_toolkit(tmp_path, version, expected
     assert requirements(env) == expected
 
 
-def test_only_what_is_missing_is_asked_for():
+def test_only_what_is_missing_is_asked_for(tmp_path):
     need("cuda")
     found = environment(ALCOLL_CUDA="on", ALCOLL_NCCL="on", CUDA_HOME=nvidia("cu13"))
     assert requirements(found | {"NCCL_HOME": str(nvidia("nccl"))}) == []
     assume_absent("CUDA")
-    assert requirements(found) == GROUPS["nccl"]
+    # This environment has an NCCL, which torch brings.
+    run(sys.executable, "-m", "venv", "--without-pip", tmp_path)
+    found["PATH"] = found["PATH"].replace(str(Path(sys.executable).parent), str(tmp_path / "bin"))
+    found.pop("VIRTUAL_ENV", None)
+    assert requirements(found, python=tmp_path / "bin/python") == GROUPS["nccl"]
 
 
 def test_a_wrong_path_is_not_papered_over(tmp_path):
