@@ -1,5 +1,6 @@
 """The build requirements that the PEP 517 front asks for."""
 
+import importlib.util
 import json
 import shutil
 import sys
@@ -62,6 +63,8 @@ def test_only_what_is_missing_is_asked_for(tmp_path):
     assume_absent("CUDA")
     # This environment has an NCCL, which torch brings.
     run(sys.executable, "-m", "venv", "--without-pip", tmp_path)
+    [packages] = tmp_path.glob("lib/python*/site-packages")
+    (packages / "maturin").symlink_to(Path(importlib.util.find_spec("maturin").origin).parent)
     found["PATH"] = found["PATH"].replace(str(Path(sys.executable).parent), str(tmp_path / "bin"))
     found.pop("VIRTUAL_ENV", None)
     assert requirements(found, python=tmp_path / "bin/python") == GROUPS["nccl"]
