@@ -16,7 +16,7 @@ COLLECTIVES = REDUCTIONS + MOVEMENTS
 ROOTED = ["reduce", "broadcast", "broadcast_", "gather", "scatter"]
 
 ALGORITHMS = {
-    "allreduce": ["auto", "recursive_doubling", "ring", "bidirectional_ring", "rabenseifner"],
+    "allreduce": ["auto", "recursive_doubling", "ring", "bidirectional_ring", "rabenseifner", "rank_order"],
     "broadcast": ["auto", "binomial_tree", "scatter_allgather"],
 }
 

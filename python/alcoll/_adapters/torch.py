@@ -30,6 +30,12 @@ def torch_version_bumper() -> Callable[[tuple[Any, ...]], object]:
     return lambda tensors: list(map(torch.autograd.graph.increment_version, tensors))
 
 
+def torch_scratch(index: int, size: int) -> tuple[Any, int]:
+    """Memory from torch's cache for the current stream of a CUDA device, and its address."""
+    storage = sys.modules["torch"].UntypedStorage(size, device=f"cuda:{index}")
+    return storage, storage.data_ptr()
+
+
 def torch_xpu_queue(x: Any) -> int:
     """The address of the current `sycl::queue` on the tensor's device. torch never frees it."""
     return int(sys.modules["torch"]._C._xpu_getCurrentRawStream(x.get_device()))

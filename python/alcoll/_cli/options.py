@@ -20,7 +20,7 @@ COLLECTIVES = (
 
 # Besides "auto".
 ALGORITHMS = {
-    "allreduce": ("recursive_doubling", "ring", "bidirectional_ring", "rabenseifner"),
+    "allreduce": ("recursive_doubling", "ring", "bidirectional_ring", "rabenseifner", "rank_order"),
     "broadcast": ("binomial_tree", "scatter_allgather"),
 }
 

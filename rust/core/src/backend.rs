@@ -51,6 +51,13 @@ pub trait Backend: Send + Sync {
     /// A failure that some rank has announced. This is cheap, and says nothing of ranks that died.
     fn reported_failure(&self) -> Option<Error>;
 
+    /// Tells the other ranks, after a failure, that this one will use no further result of a device
+    /// within `scope`. They may then abort their own work. It also works after [`leave`](Self::leave).
+    fn let_go(&self, scope: Scope);
+
+    /// Whether another rank has [let go](Self::let_go) of that much, has left in good order, or is dead.
+    fn has_let_go(&self, rank: usize, scope: Scope) -> bool;
+
     /// Refuses a call that this thread may not make now.
     fn check_caller(&self) -> Result<()> {
         Ok(())
@@ -123,6 +130,15 @@ pub trait Backend: Send + Sync {
     /// Tells the other ranks that this one takes no further part: because of `failure`, or
     /// because it is done. Core does so before it drops unfinished work.
     fn leave(&self, failure: Option<&Error>);
+}
+
+/// How much a rank [lets go](Backend::let_go) of. The larger includes the smaller.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Scope {
+    /// The calls of one communicator.
+    Communicator = 1,
+    /// All calls. This is said on the world.
+    Job,
 }
 
 /// How a rank went away.

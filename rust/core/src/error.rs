@@ -81,7 +81,7 @@ impl Error {
     }
 
     /// Whether this is a mismatch that changed nothing and leaves all ranks in step. Others, such as
-    /// one that a device ran ahead of, end their communicator.
+    /// that of a message between devices, end their communicator.
     pub fn is_harmless(&self) -> bool {
         self.kind() == ErrorKind::Mismatch && self.message().ends_with(crate::stamp::UNCHANGED)
     }

@@ -44,8 +44,8 @@ mod world;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use backend::{
-    Absence, Backend, Doorbell, Envelope, NOTE_LIMIT, Naps, Patience, PerRank, Receiver, Sends,
-    Startup, Transport, UNASKED_BYTES,
+    Absence, Backend, Doorbell, Envelope, NOTE_LIMIT, Naps, Patience, PerRank, Receiver, Scope,
+    Sends, Startup, Transport, UNASKED_BYTES,
 };
 pub use block::{Block, prefer_huge_pages};
 pub use buffer::{Buffer, Piece, STRIDE};

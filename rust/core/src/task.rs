@@ -65,6 +65,16 @@ impl Task<'_> {
         };
         Request { engine, slot }
     }
+
+    /// Like [`detach`](Self::detach), but wakes no thread: the caller is about to wait.
+    pub fn attend(mut self) -> Request {
+        let engine = self.communicator.engine.clone();
+        let slot = match engine.attempt_briefly(&mut self.job) {
+            Some(result) => Slot::finished(result),
+            None => engine.queue.push(self.job, true),
+        };
+        Request { engine, slot }
+    }
 }
 
 fn complete(

@@ -9,7 +9,7 @@ use alcoll_core::{
     Block, Call, Communicator, Device, Error, ErrorKind, Kind, Outcome, Result, Shape, Tensor,
     Tensors, panic_text,
 };
-use alcoll_native::device::{self, Allocator, Manner, Wish};
+use alcoll_native::device::{self, Allocator, Caller, Manner, Wish};
 
 use crate::{Descriptor, job, signal};
 
@@ -196,8 +196,13 @@ impl Descriptor {
         let prepared = prepared.map_err(|error| self.refuse(communicator, error))?;
         let launch = prepared.submit(communicator);
         let request = launch.request();
+        let interrupt = &mut signal::from_now();
         launch
-            .start(allocate, &mut signal::from_now())
+            .start(&mut Caller {
+                allocate,
+                scratch: None,
+                interrupt,
+            })
             .inspect_err(|_| {
                 // The framework's stream may not be waiting for the part that was launched.
                 let started = Instant::now();

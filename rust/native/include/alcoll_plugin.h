@@ -15,7 +15,7 @@ extern "C" {
 #endif
 
 /* Plugins ship in the wheel with their loader, so the version must match exactly. */
-#define ALCOLL_ABI_VERSION 2
+#define ALCOLL_ABI_VERSION 3
 
 typedef int32_t alcoll_status;
 #define ALCOLL_OK 0
@@ -194,7 +194,8 @@ typedef struct alcoll_token {
     char bytes[256];
 } alcoll_token;
 
-/* One operation of a clique, with the arguments of NCCL's function of that name. */
+/* One operation of a clique, with the arguments of NCCL's function of that name. AVG divides each
+ * input by the least power of two that is not below the number of ranks, and sums. */
 typedef struct alcoll_operation {
     alcoll_handle clique;
     alcoll_stream stream;
@@ -255,8 +256,8 @@ typedef struct alcoll_plugin {
     alcoll_status (*scale)(alcoll_stream stream, const alcoll_scale *scale);
 
     /* Cliques: communicators of a library that works on streams. Any thread may call one, but only
-     * one at a time. After join, launch or finish, nothing but state or abort may be called until
-     * state gives OK. */
+     * one at a time. After join or launch, nothing but state or free may be called until state
+     * gives OK. */
     alcoll_status (*clique_token)(alcoll_token *token);
     /* Returns without waiting for the other ranks. */
     alcoll_status (*clique_join)(alcoll_stream like, const alcoll_token *token, alcoll_ranks ranks,
@@ -266,12 +267,10 @@ typedef struct alcoll_plugin {
     /* Pending while the last call is not yet on its stream; a failure also if work there has
      * failed. Makes no call that another thread can hold up. */
     alcoll_status (*clique_state)(alcoll_handle clique);
-    /* Starts the operations as one group. */
+    /* Starts the operations as one group. It may block while it connects to other ranks. */
     alcoll_status (*clique_launch)(const alcoll_operation *operations, int32_t count);
-    /* Flushes what is still on its way to other ranks. */
-    alcoll_status (*clique_finish)(alcoll_handle clique);
-    /* Frees a clique that has finished, or with abort one in any state, whose work then ends. Both
-     * may block. */
+    /* Frees a clique whose work has ended, or with abort one in any state. Its work then ends, and
+     * may leave garbage on any rank. Both may block. */
     alcoll_status (*clique_free)(alcoll_handle clique, int32_t abort);
 
     /* The life of a library that spans processes. start and stop may block. */

@@ -15,7 +15,7 @@ macro_rules! constants {
 }
 
 constants! {
-    ABI_VERSION = 2,
+    ABI_VERSION = 3,
     OK = 0, PENDING = 1, FAILED = 2, NO_DRIVER = 3, STUB_DRIVER = 4, OLD_DRIVER = 5, NO_MEMORY = 6,
     BOOL = 0, INT8 = 1, INT16 = 2, INT32 = 3, INT64 = 4, UINT8 = 5, UINT16 = 6, UINT32 = 7,
     UINT64 = 8, FLOAT16 = 9, BFLOAT16 = 10, FLOAT32 = 11, FLOAT64 = 12,
@@ -175,7 +175,6 @@ structs! {
         clique_local: Option<unsafe extern "C" fn(*const i32, i32, *mut Handle) -> Status>,
         clique_state: Option<unsafe extern "C" fn(Handle) -> Status>,
         clique_launch: Option<unsafe extern "C" fn(*const Operation, i32) -> Status>,
-        clique_finish: Option<unsafe extern "C" fn(Handle) -> Status>,
         clique_free: Option<unsafe extern "C" fn(Handle, i32) -> Status>,
         runtime: Option<unsafe extern "C" fn(*mut Runtime) -> Status>,
         start: Option<unsafe extern "C" fn() -> Status>,

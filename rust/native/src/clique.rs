@@ -2,7 +2,6 @@
 
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
 
 use alcoll_core::{DType, Op, Process, Result, bail, lock};
 use smallvec::SmallVec;
@@ -10,9 +9,6 @@ use smallvec::SmallVec;
 use crate::Plugin;
 use crate::abi::{self, Handle, Operation};
 use crate::plugin::invoke;
-
-/// How long a clique may take to flush before it is aborted.
-const FLUSH: Duration = Duration::from_secs(5);
 
 /// Cliques that threads of their own are freeing, and the process that has those threads.
 static CLOSING: AtomicUsize = AtomicUsize::new(0);
@@ -117,6 +113,10 @@ impl Clique {
             .collect())
     }
 
+    pub fn plugin(&self) -> &'static Plugin {
+        self.plugin
+    }
+
     pub fn has_joined(&self) -> bool {
         self.has_joined.load(SeqCst)
     }
@@ -191,7 +191,7 @@ impl Clique {
     }
 
     /// Frees the clique on a thread of its own, since that can wait for the device and for peers.
-    /// With `abort` its work ends early; without, it must have none left.
+    /// With `abort` its work ends early, and may leave garbage on any rank; without, it must have none left.
     pub fn close(&self, abort: bool) {
         // A library keeps a clique for as long as a graph holds it, which may be for good.
         let is_held = !abort && (self.is_captured.load(SeqCst) || IS_EXITING.load(SeqCst));
@@ -200,12 +200,20 @@ impl Clique {
         }
         let (plugin, stage) = (self.plugin, self.stage.clone());
         let free = move || {
-            let stage = std::mem::replace(&mut *lock(&stage), Stage::Closed);
-            if let Stage::Open(handle) = stage {
+            // A launch that waits to connect to a lost rank never ends, so nothing may wait for this.
+            let mut stage = stage.try_lock().unwrap_or_else(|_| {
+                CLOSING.fetch_sub(1, SeqCst);
+                let stage = lock(&stage);
+                CLOSING.fetch_add(1, SeqCst);
+                stage
+            });
+            let taken = std::mem::replace(&mut *stage, Stage::Closed);
+            drop(stage);
+            if let Stage::Open(handle) = taken {
                 // SAFETY: no other thread has the handle now. There is nobody to tell of a failure.
                 let _ = unsafe {
-                    let flushed = !abort && flush(plugin, handle).unwrap_or(false);
-                    invoke!(plugin, clique_free(handle, (!flushed).into()))
+                    let is_ready = !abort && invoke!(plugin, clique_state(handle)).unwrap_or(false);
+                    invoke!(plugin, clique_free(handle, (!is_ready).into()))
                 };
             }
             CLOSING.fetch_sub(1, SeqCst);
@@ -215,30 +223,11 @@ impl Clique {
         }
         CLOSING.fetch_add(1, SeqCst);
         let thread = std::thread::Builder::new().name("alcoll-close".into());
-        if thread.spawn(free.clone()).is_err() {
-            free();
+        if thread.spawn(free).is_err() {
+            // The clique is left to the system.
+            CLOSING.fetch_sub(1, SeqCst);
         }
     }
-}
-
-/// # Safety
-/// The clique must be open, and this thread's alone.
-unsafe fn flush(plugin: &Plugin, handle: Handle) -> Result<bool> {
-    let started = Instant::now();
-    // SAFETY: passed on from the caller; a clique that is not ready gets no other call.
-    unsafe {
-        if !invoke!(plugin, clique_state(handle))? {
-            return Ok(false);
-        }
-        invoke!(plugin, clique_finish(handle))?;
-        while started.elapsed() < FLUSH {
-            if invoke!(plugin, clique_state(handle))? {
-                return Ok(true);
-            }
-            std::thread::sleep(Duration::from_millis(1));
-        }
-    }
-    Ok(false)
 }
 
 impl Drop for Clique {

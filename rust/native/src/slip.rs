@@ -5,9 +5,8 @@ use alcoll_core::{Block, Buffer, Endpoint, Envelope, Result, TAG_LIMIT, bail};
 /// What a message is for. The portable algorithms have the first tag beyond the users'.
 #[derive(Clone, Copy)]
 pub enum Tag {
-    /// How a pair chooses its route: in the direction of its messages, and against it.
-    Forth = 1,
-    Back,
+    /// How two ranks agree on the route and the order of their device messages.
+    Pair = 1,
     /// Backend `oneccl`.
     Invitation,
     Envelope,

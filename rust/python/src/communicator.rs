@@ -3,6 +3,7 @@
 use std::sync::{Arc, Mutex};
 
 use alcoll_core::{Communicator, lock};
+use alcoll_native::device::needs_shutdown;
 use pyo3::prelude::*;
 
 use crate::errors::Error;
@@ -62,7 +63,15 @@ impl PyCommunicator {
             return session::shutdown(this.py());
         }
         let caught_up = graph::catch_up(this.py());
+        let is_stuck = this
+            .get()
+            .inner()
+            .is_ok_and(|inner| this.py().detach(|| needs_shutdown(&inner)));
         this.get().release();
+        if is_stuck {
+            // Or the process would be ended.
+            session::shutdown(this.py())?;
+        }
         caught_up
     }
 

@@ -103,8 +103,8 @@ fn call_in_full<'py>(
             .as_ref()
             .is_some_and(|send| send.device() != Device::Host)
     {
-        let ready = device::Ready::new(py, communicator, &mut plan, call, send, is_async)
-            .map_err(refuse)?;
+        let ready =
+            device::Ready::new(py, communicator, &plan, call, send, is_async).map_err(refuse)?;
         return ready.run(py, communicator, plan, arguments.name());
     }
     let bytes = call

@@ -2,14 +2,17 @@
 
 use std::time::Duration;
 
-use alcoll_core::{Error, ErrorKind, Kind, Outcome, Settings, timeout_from_seconds};
+use alcoll_core::{Call, Error, ErrorKind, Kind, Outcome, Settings, timeout_from_seconds};
 use alcoll_launch::{Identity, Launcher};
+use alcoll_native::device::{bound_device, is_idle, uses_nccl};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
 use crate::communicator::PyCommunicator;
+use crate::device::Ready;
 use crate::errors::{interruptibly, raise, raise_after_wait};
-use crate::session;
+use crate::plan::Plan;
+use crate::{graph, session};
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<Groups>()
@@ -112,6 +115,79 @@ impl Groups {
             comm.end(Error::new(ErrorKind::Backend, text));
             comm.mark_told();
         }
+    }
+
+    /// Whether collectives on a device run on NCCL. None before the first.
+    #[staticmethod]
+    fn uses_nccl(comm: &PyCommunicator) -> PyResult<Option<bool>> {
+        Ok(uses_nccl(&*comm.inner()?))
+    }
+
+    /// The kind and the index of the device that the communicator has been used with.
+    #[staticmethod]
+    fn device(comm: &PyCommunicator) -> PyResult<Option<(&'static str, i32)>> {
+        let device = bound_device(&*comm.inner()?);
+        Ok(device.and_then(|device| Some((device.kind()?, device.index()))))
+    }
+
+    /// Whether the device is through with all collectives. Raises what has ended the communicator.
+    #[staticmethod]
+    fn is_idle(comm: &PyCommunicator) -> PyResult<bool> {
+        let comm = comm.inner()?;
+        comm.check_usable().map_err(raise)?;
+        Ok(is_idle(&comm))
+    }
+
+    /// Starts messages with other ranks as one group, on a communicator that uses NCCL. Each is a
+    /// CUDA tensor, whether it is sent, its peer and its tag.
+    #[staticmethod]
+    fn batch<'py>(
+        py: Python<'py>,
+        comm: &PyCommunicator,
+        messages: Vec<(Bound<'py, PyAny>, bool, usize, u32)>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let comm = comm.inner()?;
+        comm.check_usable().map_err(raise)?;
+        let is_peer = |peer: usize| peer < comm.size() && peer != comm.rank();
+        if messages.is_empty()
+            || uses_nccl(&comm) != Some(true)
+            || !messages.iter().all(|message| is_peer(message.2))
+        {
+            return Err(PyValueError::new_err(
+                "a batch needs messages with other ranks, on NCCL",
+            ));
+        }
+        let kind_of = |&(_, sends, peer, tag): &(_, bool, usize, u32)| match sends {
+            true => Kind::Send {
+                to: peer,
+                tag: tag.into(),
+            },
+            false => Kind::Recv {
+                from: peer,
+                tag: tag.into(),
+            },
+        };
+        let mut plan = Plan::default();
+        let mut describe = |message: &(Bound<'py, PyAny>, _, _, _)| {
+            let (mut call, (tensor, sends, ..)) = (Call::new(kind_of(message)), message);
+            if *sends {
+                plan.read(&mut call, tensor)
+            } else {
+                plan.fill(&mut call, tensor.clone())
+            }
+            .map(|()| call)
+        };
+        let calls = messages.iter().map(&mut describe).collect::<PyResult<_>>();
+        let ready = calls.and_then(|calls| Ready::batch(py, &comm, &plan, calls));
+        let ready = ready
+            .map_err(|error| graph::forbid(py, error))
+            .inspect_err(|error| {
+                let reason = format!("batch_isend_irecv rejected its arguments: {error}");
+                messages
+                    .iter()
+                    .for_each(|message| comm.reject(kind_of(message), &reason));
+            })?;
+        ready.run(py, &comm, plan, "batch_isend_irecv")
     }
 
     /// The first of `ranks` with a message of this tag that no receive has asked for.

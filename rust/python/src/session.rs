@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 use alcoll_core::{Communicator, Process, Settings, World, lock, mix_text, timeout_from_seconds};
 use alcoll_graph::LOST_A_PEER;
 use alcoll_launch::Identity;
+use alcoll_native::device::Parting;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyDict};
@@ -286,11 +287,11 @@ fn init(
 /// Leave the job, without waiting for other ranks to do so. This also runs at exit.
 #[pyfunction]
 pub fn shutdown(py: Python<'_>) -> PyResult<()> {
-    leave(py)?.map_err(raise)
+    leave(py, Parting::Shutdown)?.map_err(raise)
 }
 
 /// The inner error has spoiled results on a device, and no call has raised it.
-fn leave(py: Python<'_>) -> PyResult<alcoll_core::Result<()>> {
+fn leave(py: Python<'_>, parting: Parting) -> PyResult<alcoll_core::Result<()>> {
     // A graph that failed is no reason to stay. Other threads may leave or join during the wait.
     let caught_up = with_current(|_| ()).map_or(Ok(()), |()| graph::catch_up(py));
     let Some(session) = with_current(Arc::clone) else {
@@ -299,7 +300,7 @@ fn leave(py: Python<'_>) -> PyResult<alcoll_core::Result<()>> {
     alcoll_graph::set_world(None);
     lock(&CURRENT).take();
     let left = interruptibly(py, |interrupt| {
-        alcoll_native::device::drain(!exit::has_crashed(), interrupt);
+        alcoll_native::device::drain(session.world.communicator(), parting, interrupt);
         session.world.shutdown(interrupt);
         alcoll_native::device::close(interrupt)
     });
@@ -312,7 +313,14 @@ fn leave(py: Python<'_>) -> PyResult<alcoll_core::Result<()>> {
 
 fn leave_at_exit(py: Python<'_>) -> PyResult<()> {
     let left = if with_current(|_| ()).is_some() {
-        leave(py)
+        leave(
+            py,
+            if exit::has_crashed() {
+                Parting::Crash
+            } else {
+                Parting::Exit
+            },
+        )
     } else {
         interruptibly(py, alcoll_native::device::close)
     };

@@ -1,10 +1,11 @@
 //! The backend as core sees it.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 
 use alcoll_core::{
-    Absence, Backend, Buffer, Doorbell, Error, Op, Receiver, Result, Sends, Stamp, Transport, Work,
+    Absence, Backend, Buffer, Doorbell, Error, Op, Receiver, Result, Scope, Sends, Stamp,
+    Transport, Work,
 };
 
 use crate::cores::Fit;
@@ -140,6 +141,18 @@ impl Backend for Shm {
 
     fn reported_failure(&self) -> Option<Error> {
         self.group.segment.header().failure.read()
+    }
+
+    fn let_go(&self, scope: Scope) {
+        let member = self.group.segment.member(self.group.rank);
+        member.let_go.fetch_max(scope as u32, SeqCst);
+    }
+
+    fn has_let_go(&self, rank: usize, scope: Scope) -> bool {
+        let segment = &self.group.segment;
+        segment.member(rank).let_go.load(SeqCst) >= scope as u32
+            || segment.state(rank) == State::Left
+            || !segment.is_locked(rank)
     }
 
     fn barrier<'a>(&'a self, stamp: &'a Stamp<'a>) -> Work<'a> {

@@ -17,6 +17,8 @@ pub enum Kind {
     Goodbye,
     /// Makes a link, whose end then shows a rank's death.
     Watch,
+    /// The sender has let go of the scope with that number.
+    LetGo,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -48,7 +50,13 @@ pub fn read<'a>(bytes: &mut &'a [u8]) -> Result<Option<(Topic, &'a [u8])>, Garbl
         return Ok(None);
     };
     let len = u32::from_le_bytes(*head.first_chunk().expect("in the head")) as usize;
-    let kinds = [Kind::Step, Kind::Message, Kind::Goodbye, Kind::Watch];
+    let kinds = [
+        Kind::Step,
+        Kind::Message,
+        Kind::Goodbye,
+        Kind::Watch,
+        Kind::LetGo,
+    ];
     let kind = *kinds
         .get(usize::from(head[4]))
         .filter(|_| len <= LIMIT)

@@ -47,6 +47,8 @@ pub struct Mesh {
     pub goodbyes: HashMap<u64, HashMap<u64, Vec<u8>>>,
     /// What this rank says about the communicators that it has left.
     pub farewells: HashMap<u64, (Topic, Vec<u8>)>,
+    /// By communicator that has failed, and by rank of the world: the scope that it has let go of.
+    pub let_go: HashMap<u64, HashMap<usize, u64>>,
 }
 
 pub fn refused(what: &str, error: &io::Error) -> Error {
@@ -81,6 +83,7 @@ impl Mesh {
             inbox,
             goodbyes,
             farewells,
+            let_go: HashMap::new(),
         })
     }
 
@@ -303,8 +306,19 @@ impl Mesh {
     }
 
     fn deliver(&mut self, from: usize, topic: Topic, body: &[u8]) {
+        if topic.kind == Kind::LetGo {
+            let ranks = self.let_go.entry(topic.communicator).or_default();
+            let scope = ranks.entry(from).or_default();
+            *scope = topic.number.max(*scope);
+        } else if topic.kind == Kind::Goodbye
+            && body.is_empty()
+            && let Some(ranks) = self.let_go.get_mut(&topic.communicator)
+        {
+            // The first rank relays only failures, so a goodbye in good order is its sender's own.
+            ranks.insert(from, u64::MAX);
+        }
         match (topic.kind, self.farewells.get(&topic.communicator).cloned()) {
-            (Kind::Goodbye, Some(_)) | (Kind::Watch, None) => (),
+            (Kind::Goodbye, Some(_)) | (Kind::Watch | Kind::LetGo, None) => (),
             (_, Some((topic, farewell))) => self.send(from, topic, &farewell),
             (Kind::Goodbye, None) => drop(
                 self.goodbyes

@@ -10,8 +10,8 @@ use crate::stamp::Summary;
 use crate::strided::Direction;
 use crate::watch::{Subject, Watch};
 use crate::{
-    Call, Device, Error, ErrorKind, Kind, Level, Outcome, Request, Result, Stamp, Task, Turn, Work,
-    lock, log, no_data_plane, panic_text, split, turn,
+    Call, Device, Error, ErrorKind, Kind, Level, Outcome, Result, Stamp, Task, Turn, Work, lock,
+    log, no_data_plane, panic_text, split, turn,
 };
 use std::future::poll_fn;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -26,8 +26,10 @@ pub trait Program: Send + Sync {
     /// Must compare the stamp across ranks, like any collective.
     fn run<'a>(&'a self, at: Endpoint<'a>, stamp: &'a Stamp<'a>) -> Work<'a>;
 
-    /// Whether data moves without waiting for the comparison, so that a mismatch is beyond repair.
-    fn runs_ahead(&self) -> bool;
+    /// For work beside the call's own: the kind of call in whose lane it runs.
+    fn side_lane(&self) -> Option<Kind> {
+        None
+    }
 }
 
 /// A call that has passed this rank's checks, and has yet to take its turn.
@@ -123,18 +125,23 @@ impl Communicator {
         }
     }
 
-    /// Gives a checked call its turn, in which `program` runs in the background.
-    pub fn submit_program(self: &Arc<Self>, call: Box<Call>, program: Arc<dyn Program>) -> Request {
+    /// Gives a checked call its turn, in which `program` runs.
+    pub fn submit_program<'a>(
+        self: &'a Arc<Self>,
+        call: Box<Call>,
+        program: Arc<dyn Program>,
+    ) -> Task<'a> {
         if self.engine.is_loss_told.load(Relaxed) {
             self.has_gone_on.store(true, Relaxed);
         }
-        self.submit(Prepared {
+        let ticket = self.lanes.draw(program.side_lane().unwrap_or(call.kind));
+        let prepared = Prepared {
             call,
             staging: None,
             rejection: None,
             program: Some(program),
-        })
-        .detach(true)
+        };
+        self.task(prepared, ticket)
     }
 
     /// Takes the turn of a call whose arguments this rank refused, without waiting. The peers'
@@ -176,15 +183,21 @@ impl Communicator {
                 self.failure
                     .get()
                     .map_or(Ok(()), |failure| Err(failure.clone()))?;
-                self.history.record(if rejection.is_some() {
-                    Summary::REJECTED
-                } else {
-                    call.summary()
-                });
-                log(Level::Debug, || {
-                    format!("rank {} starts {}", self.rank, stamp.describe())
-                });
-                span = self.engine.trace.as_ref().map(|trace| trace.begin());
+                if program
+                    .as_ref()
+                    .and_then(|program| program.side_lane())
+                    .is_none()
+                {
+                    self.history.record(if rejection.is_some() {
+                        Summary::REJECTED
+                    } else {
+                        call.summary()
+                    });
+                    log(Level::Debug, || {
+                        format!("rank {} starts {}", self.rank, stamp.describe())
+                    });
+                    span = self.engine.trace.as_ref().map(|trace| trace.begin());
+                }
                 if let Some(staging) = staging {
                     Box::pin(staging.copy(Direction::Pack)).await;
                 }
@@ -211,7 +224,7 @@ impl Communicator {
                     return Poll::Ready(Err(failure.clone()));
                 }
                 let poll = watch.poll(work.as_mut(), context, &self.engine, &(self, &stamp));
-                poll.map_err(|error| self.judge(error, &stamp, program.as_deref()))
+                poll.map_err(|error| self.judge(error, &stamp, program.is_some()))
             })
             .await
         };
@@ -230,20 +243,20 @@ impl Communicator {
 
     /// Decides whether a call's error ends the communicator, and says which call it was.
     #[cold]
-    fn judge(&self, error: Error, stamp: &Stamp<'_>, program: Option<&dyn Program>) -> Error {
+    fn judge(&self, error: Error, stamp: &Stamp<'_>, has_program: bool) -> Error {
+        let message = matches!(stamp.call.kind, Kind::Send { .. } | Kind::Recv { .. });
         if self.is_echo(&error) || (error.kind() == ErrorKind::Mismatch && !error.is_harmless()) {
             return self.end(error);
-        } else if error.is_harmless() && program.is_some_and(Program::runs_ahead) {
-            let message = format!(
-                "{} The device had begun the call, so its results and those of later calls are undefined.{RESTART}",
+        } else if error.is_harmless() && message && has_program {
+            let text = format!(
+                "{} A receive on a device cannot be taken back, so this ends the communicator.{RESTART}",
                 error.midway()
             );
-            return self.end(Error::new(ErrorKind::Mismatch, message));
+            return self.end(Error::new(ErrorKind::Mismatch, text));
         }
 
         let lost_peer = error.is_loss();
-        let message = matches!(stamp.call.kind, Kind::Send { .. } | Kind::Recv { .. });
-        if lost_peer && message && program.is_none() {
+        if lost_peer && message && !has_program {
             self.engine.is_loss_told.store(true, Relaxed);
         } else if error.kind() != ErrorKind::Mismatch {
             self.fail(&error, error.clone());
@@ -294,6 +307,10 @@ impl Subject for (&Communicator, &Stamp<'_>) {
     }
 
     fn hints(&self) -> String {
-        self.0.history.lines(self.0.rank)
+        let mut lines = self.0.history.lines(self.0.rank);
+        if self.1.call.device() != Device::Host {
+            lines.push_str("On a GPU, a collective waits for every rank to make it, even with async_op=True.\n");
+        }
+        lines
     }
 }

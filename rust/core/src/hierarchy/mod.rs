@@ -16,7 +16,7 @@ pub use startup::{ClusterStartup, LocalStarter};
 
 use crate::{
     Absence, Backend, Buffer, Doorbell, Error, ErrorKind, Kind, Op, Patient, Provisional, Receiver,
-    Result, Sends, Stamp, Transport, Unfinished, Work, turn,
+    Result, Scope, Sends, Stamp, Transport, Unfinished, Work, turn,
 };
 
 /// What a stage takes at a time. Stages overlap, and a window stays in the cache between them.
@@ -176,6 +176,14 @@ impl Backend for Hierarchy {
 
     fn reported_failure(&self) -> Option<Error> {
         self.flat.reported_failure()
+    }
+
+    fn let_go(&self, scope: Scope) {
+        self.flat.let_go(scope);
+    }
+
+    fn has_let_go(&self, rank: usize, scope: Scope) -> bool {
+        self.flat.has_let_go(rank, scope)
     }
 
     fn check_caller(&self) -> Result<()> {

@@ -17,6 +17,7 @@
 
 mod broadcast;
 mod butterfly;
+mod chain;
 mod ring;
 mod round;
 #[cfg(test)]
@@ -35,6 +36,8 @@ pub enum Algorithm {
     BidirectionalRing,
     /// Allreduce with a ring's traffic in a logarithmic number of rounds.
     Rabenseifner,
+    /// Allreduce with the same bits on every backend and device.
+    RankOrder,
     /// Broadcast in the fewest rounds, for short buffers.
     BinomialTree,
     /// Broadcast that keeps every link busy, for long buffers.
@@ -43,11 +46,12 @@ pub enum Algorithm {
 
 impl Algorithm {
     /// The algorithms for allreduce.
-    pub const ALLREDUCE: [Self; 4] = [
+    pub const ALLREDUCE: [Self; 5] = [
         Self::RecursiveDoubling,
         Self::Ring,
         Self::BidirectionalRing,
         Self::Rabenseifner,
+        Self::RankOrder,
     ];
 
     /// The algorithms for broadcast.
@@ -60,6 +64,7 @@ impl Algorithm {
             Self::Ring => "ring",
             Self::BidirectionalRing => "bidirectional_ring",
             Self::Rabenseifner => "rabenseifner",
+            Self::RankOrder => "rank_order",
             Self::BinomialTree => "binomial_tree",
             Self::ScatterAllgather => "scatter_allgather",
         }
@@ -84,6 +89,7 @@ pub fn plan(
         Algorithm::Ring => ring::one_way(rank, size, count),
         Algorithm::BidirectionalRing => ring::both_ways(rank, size, count),
         Algorithm::Rabenseifner => butterfly::rabenseifner(rank, size, count),
+        Algorithm::RankOrder => chain::rank_order(rank, size, count),
         Algorithm::BinomialTree => broadcast::binomial_tree(rank, size, root, count),
         Algorithm::ScatterAllgather => broadcast::scatter_allgather(rank, size, root, count),
     };

@@ -5,7 +5,11 @@
  */
 #pragma once
 
+#include <atomic>
+#include <map>
 #include <memory>
+#include <string>
+#include <thread>
 #include <vector>
 
 #include "../common/context.h"
@@ -15,11 +19,17 @@
 namespace alcoll {
 
 struct Clique {
-    /* Older versions of NCCL read this from another thread, after the call that sets it. */
-    ncclComm_t comm = nullptr;
+    enum Stage { JOINING, JOINED, ABANDONED };
+
     int32_t device = 0;
-    /* Whether its calls are carried out by a thread of NCCL's. */
-    bool threaded = false;
+    int32_t size = 0;
+    /* Whichever of the joining thread and clique_free changes it second frees the clique. */
+    std::atomic<Stage> stage{JOINED};
+    /* These two belong to the joining thread until the stage is JOINED. */
+    ncclComm_t comm = nullptr;
+    std::string join_failure;
+    /* The operator for AVG on each type, where the size is no power of two. */
+    std::map<int32_t, ncclRedOp_t> averages;
 };
 
 inline Clique &as_clique(alcoll_handle handle) { return *reinterpret_cast<Clique *>(handle); }
@@ -38,31 +48,43 @@ inline alcoll_status clique_token(alcoll_token *token) {
     return ALCOLL_OK;
 }
 
-/* NCCL reads as much of a config as both sides know, so any version accepts this one. */
-inline ncclConfig_t non_blocking() {
-    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
-    config.blocking = 0;
-    return config;
+inline alcoll_status destroy(Clique *clique, bool abort) {
+    const std::unique_ptr<Clique> owner(clique);
+    if (!clique->comm) return ALCOLL_OK;
+    return in_pushed_context(clique->device, [&] {
+        return abort ? checked("ncclCommAbort", ncclCommAbort(clique->comm))
+                     : checked("ncclCommDestroy", ncclCommDestroy(clique->comm));
+    });
 }
 
+inline void join(Clique *clique, ncclUniqueId id, int32_t rank) {
+    ncclComm_t comm = nullptr;
+    const alcoll_status status = in_pushed_context(clique->device, [&] {
+        return checked("ncclCommInitRank", ncclCommInitRank(&comm, clique->size, id, rank));
+    });
+    /* After a failure the handle may dangle. */
+    if (status)
+        clique->join_failure = last_error();
+    else
+        clique->comm = comm;
+    if (clique->stage.exchange(Clique::JOINED) == Clique::ABANDONED) destroy(clique, true);
+}
+
+/* The communicator is a blocking one, since NCCL starts a thread for every call on any other. So
+ * the join gets a thread, which stays behind if a rank never comes. */
 inline alcoll_status clique_join(alcoll_stream like, const alcoll_token *token, alcoll_ranks ranks,
                                  alcoll_handle *handle) {
-    const auto join = [&]() -> alcoll_status {
+    CUcontext context;
+    if (const alcoll_status status = primary_context(like.device, &context)) return status;
+    return guarded("joining a clique", [&]() -> alcoll_status {
         ncclUniqueId id;
         std::memcpy(&id, token->bytes, sizeof id);
-        ncclConfig_t config = non_blocking();
-        std::unique_ptr<Clique> clique(new Clique{nullptr, like.device, true});
-        const alcoll_status status =
-            checked("ncclCommInitRankConfig",
-                    ncclCommInitRankConfig(&clique->comm, ranks.size, id, ranks.rank, &config));
-        if (!status)
-            *handle = reinterpret_cast<alcoll_handle>(clique.release());
-        else if (clique->comm)
-            /* NCCL's thread has failed before the call returned. */
-            ncclCommAbort(clique->comm);
-        return status;
-    };
-    return in_pushed_context(like.device, [&] { return guarded("joining a clique", join); });
+        auto clique = std::make_unique<Clique>();
+        clique->device = like.device, clique->size = ranks.size, clique->stage = Clique::JOINING;
+        std::thread(join, clique.get(), id, ranks.rank).detach();
+        *handle = reinterpret_cast<alcoll_handle>(clique.release());
+        return ALCOLL_OK;
+    });
 }
 
 inline alcoll_status clique_local(const int32_t *devices, int32_t count, alcoll_handle *handles) {
@@ -76,7 +98,8 @@ inline alcoll_status clique_local(const int32_t *devices, int32_t count, alcoll_
                 checked("ncclCommInitAll", ncclCommInitAll(comms.data(), count, devices)))
             return status;
         for (int32_t rank = 0; rank < count; ++rank) {
-            *cliques[rank] = {comms[rank], devices[rank], false};
+            Clique &clique = *cliques[rank];
+            clique.device = devices[rank], clique.size = count, clique.comm = comms[rank];
             handles[rank] = reinterpret_cast<alcoll_handle>(cliques[rank].release());
         }
         return ALCOLL_OK;
@@ -84,46 +107,22 @@ inline alcoll_status clique_local(const int32_t *devices, int32_t count, alcoll_
     return in_pushed_context(devices[0], [&] { return guarded("making a clique", make); });
 }
 
-/* Before 2.26, NCCL joins the thread of a call only in the communicator's next call. Until then
- * that work occupies the calling thread's one record, which other communicators need too. */
-inline bool leaves_threads_unjoined() {
-    static const bool leaves = [] {
-        int version = 0;
-        return ncclGetVersion(&version) == ncclSuccess && version < NCCL_VERSION(2, 26, 0);
-    }();
-    return leaves;
-}
-
-/* No CUDA call is made. NCCL waits only for its own thread, once that has done its work. */
+/* No CUDA call is made. Only under NCCL_COMM_BLOCKING=0 is a launch ever in progress. */
 inline alcoll_status clique_state(alcoll_handle handle) {
     const Clique &clique = as_clique(handle);
+    if (clique.stage == Clique::JOINING) return ALCOLL_PENDING;
+    if (!clique.comm) return fail(ALCOLL_FAILED, "%s", clique.join_failure.c_str());
     ncclResult_t state = ncclSuccess;
     if (const alcoll_status status =
             checked("ncclCommGetAsyncError", ncclCommGetAsyncError(clique.comm, &state)))
         return status;
-    if (state == ncclInProgress) return ALCOLL_PENDING;
-    int ranks;
-    if (state == ncclSuccess && clique.threaded && leaves_threads_unjoined())
-        state = ncclCommCount(clique.comm, &ranks);
-    return checked("NCCL", state);
-}
-
-inline alcoll_status clique_finish(alcoll_handle handle) {
-    const Clique &clique = as_clique(handle);
-    /* It would block, and may wait for the other ranks of this same thread. ncclCommDestroy flushes
-     * them all once it has been called for the last. */
-    if (!clique.threaded) return ALCOLL_OK;
-    return in_pushed_context(clique.device, [&] {
-        return checked("ncclCommFinalize", ncclCommFinalize(clique.comm));
-    });
+    return state == ncclInProgress ? ALCOLL_PENDING : checked("NCCL", state);
 }
 
 inline alcoll_status clique_free(alcoll_handle handle, int32_t abort) {
-    const std::unique_ptr<Clique> clique(&as_clique(handle));
-    return in_pushed_context(clique->device, [&] {
-        return abort ? checked("ncclCommAbort", ncclCommAbort(clique->comm))
-                     : checked("ncclCommDestroy", ncclCommDestroy(clique->comm));
-    });
+    Clique *clique = &as_clique(handle);
+    if (clique->stage.exchange(Clique::ABANDONED) == Clique::JOINING) return ALCOLL_OK;
+    return destroy(clique, abort);
 }
 
 } // namespace alcoll

@@ -33,6 +33,10 @@ inline ncclRedOp_t nccl_operator(int32_t op) {
     }
 }
 
+inline bool is_average(const alcoll_operation &operation) {
+    return operation.kind <= ALCOLL_REDUCE_SCATTER && operation.op == ALCOLL_AVG;
+}
+
 /* Comes before the group opens, because closing it starts whatever is in it. */
 inline alcoll_status validate(const alcoll_operation &operation) {
     if (operation.kind < ALCOLL_ALLREDUCE || operation.kind > ALCOLL_RECEIVE)
@@ -41,9 +45,34 @@ inline alcoll_status validate(const alcoll_operation &operation) {
         return fail(ALCOLL_FAILED, "NCCL has no element type %d", operation.type);
     if (operation.kind <= ALCOLL_REDUCE_SCATTER && nccl_operator(operation.op) == ncclNumOps)
         return fail(ALCOLL_FAILED, "NCCL has no operator %d", operation.op);
-    /* It would name the stream of the thread on which NCCL launches. */
-    if (as_clique(operation.clique).threaded && native(operation.stream) == cudaStreamPerThread)
-        return fail(ALCOLL_FAILED, "NCCL cannot work on the per-thread default stream");
+    if (is_average(operation) && operation.type != ALCOLL_BFLOAT16 &&
+        operation.type != ALCOLL_FLOAT32 && operation.type != ALCOLL_FLOAT64)
+        return fail(ALCOLL_FAILED, "NCCL is given no mean of element type %d", operation.type);
+    return ALCOLL_OK;
+}
+
+/* ncclAvg multiplies by 1/N in the tensor's type, which is exact only for a power of two. */
+inline alcoll_status choose_average(Clique &clique, int32_t type, ncclRedOp_t *op) {
+    if ((clique.size & (clique.size - 1)) == 0) return ALCOLL_OK;
+    if (!clique.averages.count(type)) {
+        double wide = 1;
+        while (wide * clique.size > 1) wide /= 2;
+        float single = float(wide);
+        uint32_t bits;
+        std::memcpy(&bits, &single, sizeof bits);
+        uint16_t brain = uint16_t(bits >> 16);
+        void *factor = type == ALCOLL_FLOAT64   ? static_cast<void *>(&wide)
+                       : type == ALCOLL_FLOAT32 ? static_cast<void *>(&single)
+                                                : static_cast<void *>(&brain);
+        /* It is freed with the communicator. */
+        if (const alcoll_status status =
+                checked("ncclRedOpCreatePreMulSum",
+                        ncclRedOpCreatePreMulSum(op, factor, nccl_type(type),
+                                                 ncclScalarHostImmediate, clique.comm)))
+            return status;
+        return guarded("making an operator", [&] { return clique.averages[type] = *op, ALCOLL_OK; });
+    }
+    *op = clique.averages[type];
     return ALCOLL_OK;
 }
 
@@ -53,8 +82,11 @@ inline alcoll_status enqueue(const alcoll_operation &operation) {
     const size_t count = operation.count;
     const int peer = operation.peer;
     const ncclDataType_t type = nccl_type(operation.type);
-    const ncclRedOp_t op = nccl_operator(operation.op);
-    const ncclComm_t comm = as_clique(operation.clique).comm;
+    Clique &clique = as_clique(operation.clique);
+    ncclRedOp_t op = nccl_operator(operation.op);
+    if (is_average(operation))
+        if (const alcoll_status status = choose_average(clique, operation.type, &op)) return status;
+    const ncclComm_t comm = clique.comm;
     const cudaStream_t stream = native(operation.stream);
 #define ALCOLL_CALL(function, ...) checked(#function, function(__VA_ARGS__, comm, stream))
     switch (operation.kind) {

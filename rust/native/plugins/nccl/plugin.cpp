@@ -31,7 +31,6 @@ const alcoll_plugin *alcoll_plugin_entry(void) {
         plugin.clique_local = clique_local;
         plugin.clique_state = clique_state;
         plugin.clique_launch = clique_launch;
-        plugin.clique_finish = clique_finish;
         plugin.clique_free = clique_free;
     });
 }

@@ -77,9 +77,6 @@ alcoll_status clique_state(alcoll_handle handle) {
     });
 }
 
-/* An operation that has completed leaves nothing behind in this process. */
-alcoll_status clique_finish(alcoll_handle) { return ALCOLL_OK; }
-
 alcoll_status clique_free(alcoll_handle handle, int32_t abort) {
     if (abort) as_clique(handle)->give_up();
     delete &as_clique(handle);
@@ -94,7 +91,6 @@ const alcoll_plugin *alcoll_plugin_entry(void) {
         plugin.clique_token = clique_token;
         plugin.clique_join = clique_join;
         plugin.clique_state = clique_state;
-        plugin.clique_finish = clique_finish;
         plugin.clique_free = clique_free;
         plugin.clique_begin = clique_begin;
         plugin.clique_exchange = clique_exchange;

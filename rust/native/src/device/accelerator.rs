@@ -1,6 +1,6 @@
 //! A device that this process uses, and what its calls share.
 
-use std::sync::atomic::{AtomicU32, Ordering::Acquire, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU32, Ordering::Acquire, Ordering::Relaxed, Ordering::Release};
 use std::sync::{Mutex, OnceLock};
 
 use alcoll_core::{Device, Process, Result, bail, lock, mix_text};
@@ -29,7 +29,7 @@ pub struct Accelerator {
     pub(super) rings: Rings,
     catalog: Catalog,
     library: OnceLock<Result<&'static Plugin>>,
-    side: OnceLock<Result<Handle>>,
+    pub(super) side: OnceLock<Result<Handle>>,
     idle_streams: Mutex<Vec<Handle>>,
     idle_flags: Mutex<Vec<&'static AtomicU32>>,
 }
@@ -143,8 +143,8 @@ impl Accelerator {
         self.library.get_or_init(load).clone()
     }
 
-    /// Whether streams can wait for other ranks, so that the host need not. Otherwise a call is
-    /// compared first, and the thread that launches it stays until its data has moved.
+    /// Whether streams can wait for other ranks, so that the host need not. Otherwise the thread
+    /// that launches a call stays until its data has moved.
     pub(super) fn runs_ahead(&self) -> bool {
         self.plugin.table.flag_await.is_some()
     }
@@ -165,14 +165,14 @@ impl Accelerator {
     }
 }
 
-/// A pinned word that a stream raises when it gets to some point.
+/// A pinned word that a stream raises when it gets to some point, or that it waits for.
 pub(super) struct Flag {
     accelerator: &'static Accelerator,
     word: &'static AtomicU32,
 }
 
 impl Flag {
-    /// A lowered flag. It must not be dropped while a stream has yet to raise it.
+    /// A lowered flag. It must not be dropped while a stream has yet to get to it.
     pub fn new(like: Queue) -> Result<Self> {
         let Queue { accelerator, .. } = like;
         loop {
@@ -192,6 +192,14 @@ impl Flag {
 
     pub fn raise_on(&self, queue: Queue) -> Result<()> {
         queue.set(self.word, 1)
+    }
+
+    pub fn raise(&self) {
+        self.word.store(1, Release);
+    }
+
+    pub fn await_on(&self, queue: Queue) -> Result<()> {
+        queue.await_flag(self.word, 1)
     }
 
     /// The word, for good.

@@ -14,23 +14,43 @@ const LIT: u32 = 1;
 /// What the watchdog turns `LIT` into, to tell one long collective from many short ones.
 const SEEN: u32 = 2;
 
-/// A pinned word that graphs write around each collective.
+/// The pinned words that graphs use around each collective.
 pub struct Beacon {
     word: &'static AtomicU32,
+    /// A replay goes on only while this is 1.
+    gate: &'static AtomicU32,
     seen_at: Mutex<Instant>,
 }
 
 impl Beacon {
-    pub fn new(like: Queue) -> Result<Self> {
-        // A graph may outlive the communicator.
-        Ok(Self {
-            word: Flag::new(like)?.leak(),
-            seen_at: Instant::now().into(),
-        })
+    /// It lasts for good, since a graph may outlive its communicator.
+    pub fn new(like: Queue) -> Result<&'static Self> {
+        let (word, gate) = (Flag::new(like)?.leak(), Flag::new(like)?.leak());
+        gate.store(1, SeqCst);
+        let seen_at = Instant::now().into();
+        Ok(Box::leak(Box::new(Self {
+            word,
+            gate,
+            seen_at,
+        })))
     }
 
-    pub fn light(&self, queue: Queue, is_lit: bool) -> Result<()> {
-        queue.set(self.word, if is_lit { LIT } else { DARK })
+    pub fn enter(&self, queue: Queue) -> Result<()> {
+        queue.set(self.word, LIT)?;
+        queue.await_flag(self.gate, 1)
+    }
+
+    pub fn leave(&self, queue: Queue) -> Result<()> {
+        queue.set(self.word, DARK)
+    }
+
+    /// Holds all later replays, which would run through an aborted communicator and give garbage.
+    pub fn shut(&self) {
+        self.gate.store(0, SeqCst);
+    }
+
+    pub fn is_lit(&self) -> bool {
+        self.word.load(SeqCst) != DARK
     }
 
     /// For how long a graph has been in one collective, if one is in any.

@@ -1,9 +1,10 @@
 //! What the two halves of a call, its handle and the watchdog tell each other.
 
-use std::sync::atomic::{AtomicBool, AtomicU8, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, OnceLock};
 
-use alcoll_core::{Communicator, Error, Kind, Result, Survey};
+use alcoll_core::{Error, Kind, Result, Survey};
+use smallvec::SmallVec;
 
 use super::accelerator::Flag;
 use super::line::Line;
@@ -24,36 +25,37 @@ pub enum Stage {
     Stranded,
 }
 
+pub type Programs = SmallVec<[alcoll_core::Request; 2]>;
+
 /// The part of a call that may outlive its communicator.
 pub struct Progress {
     pub flag: Flag,
+    /// Holds a receive's stream until its message is known to fit.
+    pub gate: Option<Flag>,
+    /// The comparisons to come: one for a collective, and one for each receive.
+    unmatched: AtomicUsize,
     stage: AtomicU8,
-    /// The host program.
-    pub request: OnceLock<alcoll_core::Request>,
+    /// The host programs. The first is the call's own.
+    pub programs: OnceLock<Programs>,
     verdict: OnceLock<Result<()>>,
     /// Why the device's work cannot be trusted.
     pub spoiled: OnceLock<Error>,
-    /// Whether the user has gone on as if the call were over, so that shutdown waits for it.
+    /// Whether the user has gone on as if the call were over.
     pub is_binding: AtomicBool,
-    /// Whether a receive that would rather wait for its message must be launched now.
-    pub is_wanted: AtomicBool,
-    /// See [`vet`](Self::vet).
-    pub needs_vetting: AtomicBool,
 }
 
 impl Progress {
-    pub fn new(flag: Flag) -> Self {
-        let (stage, request, verdict, spoiled, is_binding, is_wanted, needs_vetting) =
-            Default::default();
+    pub fn new(flag: Flag, gate: Option<Flag>, comparisons: usize) -> Self {
+        let (stage, programs, verdict, spoiled, is_binding) = Default::default();
         Self {
             flag,
+            gate,
+            unmatched: comparisons.into(),
             stage,
-            request,
+            programs,
             verdict,
             spoiled,
             is_binding,
-            is_wanted,
-            needs_vetting,
         }
     }
 
@@ -70,16 +72,39 @@ impl Progress {
         self.stage.store(stage as u8, SeqCst);
     }
 
-    /// How the host program has ended.
+    /// Counts a comparison that went well.
+    pub fn note_match(&self) {
+        if self.unmatched.fetch_sub(1, SeqCst) == 1 {
+            self.gate.iter().for_each(Flag::raise);
+        }
+    }
+
+    /// Whether the other ranks are known to have made the matching calls. A send needs none.
+    pub fn is_matched(&self) -> bool {
+        self.unmatched.load(SeqCst) == 0
+    }
+
+    /// How the host programs have ended.
     pub fn verdict(&self) -> Option<&Result<()>> {
-        let request = self.request.get().filter(|request| request.is_done())?;
-        Some(self.verdict.get_or_init(|| request.take().map(drop)))
+        let programs = self.programs.get()?;
+        let outcome = || {
+            programs
+                .iter()
+                .try_for_each(|program| program.take().map(drop))
+        };
+        (programs.iter().all(alcoll_core::Request::is_done))
+            .then(|| self.verdict.get_or_init(outcome))
     }
 
     pub fn error(&self) -> Option<&Error> {
         self.verdict()
             .and_then(|verdict| verdict.as_ref().err())
             .or_else(|| self.spoiled.get())
+    }
+
+    /// Whether a stream has work of the call that has not ended.
+    pub fn is_running(&self) -> bool {
+        self.stage() == Stage::Launched && !self.flag.is_raised()
     }
 
     /// Whether the device is through with the call's tensors.
@@ -91,37 +116,23 @@ impl Progress {
         }
     }
 
-    /// For a call that is released. A peer that aborts its kernel lets ours run to the end on stale
-    /// data, but it reports its failure first.
-    pub fn vet(&self, communicator: &Communicator) {
-        if self.needs_vetting.load(SeqCst) {
-            if let Some(error) = communicator.backend().reported_failure() {
-                let _ = self.spoiled.set(communicator.end(error));
-            }
-            self.needs_vetting.store(false, SeqCst);
-        }
-    }
-
     /// Whether both halves have ended.
     pub fn is_over(&self) -> bool {
         (self.is_released() || self.stage() == Stage::Stranded) && self.verdict().is_some()
     }
 }
 
-/// A call on its way.
+/// A call on its way, or a batch of messages.
 pub struct Flight {
     pub progress: Arc<Progress>,
     pub party: Arc<Party>,
     pub circle: Arc<Circle>,
     pub line: Arc<Line>,
+    /// In a batch, that of a receive if there is one.
     pub kind: Kind,
-    pub has_algorithm: bool,
-    /// A message's place among those of its pair.
-    pub number: u64,
-    /// See [`Program::runs_ahead`](alcoll_core::Program::runs_ahead).
-    pub runs_ahead: AtomicBool,
-    /// From the host program: that a receive's sender has made its call, and an exchange's sizes.
-    pub has_heard: AtomicBool,
+    /// Whether it names an algorithm that is made of the host's messages.
+    pub needs_host: bool,
+    /// From the host program: an exchange's sizes.
     pub survey: OnceLock<Survey>,
     /// From the launch: what a host transfer moves.
     pub cargo: OnceLock<Cargo>,
@@ -132,17 +143,13 @@ impl Flight {
     pub fn route(&self) -> Option<&Route> {
         static TRANSFER: Route = Route::Transfer;
         match self.circle.route.get()? {
-            // The algorithms are made of the host's messages.
-            Route::Library(_) if self.has_algorithm => Some(&TRANSFER),
+            Route::Library(_) if self.needs_host => Some(&TRANSFER),
             route => Some(route),
         }
     }
 
-    /// The other end of a message.
-    pub fn peer(&self) -> Option<usize> {
-        match self.kind {
-            Kind::Send { to: peer, .. } | Kind::Recv { from: peer, .. } => Some(peer),
-            _ => None,
-        }
+    /// Whether work that follows the call on the user's stream may read its result.
+    pub fn has_consumers(&self) -> bool {
+        self.progress.is_binding.load(SeqCst) && !matches!(self.kind, Kind::Send { .. })
     }
 }

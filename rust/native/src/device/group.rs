@@ -125,7 +125,14 @@ impl Group {
                 rank,
                 size,
             });
-            scripts.push(Script::new(call, rows, queue, rank, size)?);
+            let allocate = &mut |bytes| queue.stand_in(bytes);
+            scripts.push(Script::collective(
+                call,
+                rows,
+                queue,
+                (rank, size),
+                allocate,
+            )?);
             if let Some(clique) = cliques.get(rank)
                 && queue.is_capturing()?
             {

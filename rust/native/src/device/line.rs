@@ -2,40 +2,17 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::atomic::AtomicBool;
-use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::sync::{Arc, Mutex, OnceLock};
 
-use alcoll_core::{Communicator, Lane, Result, UNASKED_BYTES, bail, lock};
+use alcoll_core::{Lane, Result, UNASKED_BYTES, bail, lock};
 
-use super::flight::Progress;
 use super::request::poll_until;
 use super::transfer::Ring;
 use super::{Launch, Queue, Request};
 
-/// The calls of a line that its device had not ended at the last look, oldest first.
-#[derive(Default)]
-pub struct Unvetted(VecDeque<Weak<Progress>>);
-
-impl Unvetted {
-    /// Vets the calls that have ended before peers can see the `next`. If they fail over that one,
-    /// it is then known to be the first with a doubtful result.
-    pub fn admit(&mut self, next: &Arc<Progress>, communicator: &Communicator) {
-        while let Some(oldest) = self.0.front() {
-            match oldest.upgrade() {
-                Some(oldest) if oldest.is_released() => oldest.vet(communicator),
-                Some(_) => break,
-                None => (),
-            }
-            self.0.pop_front();
-        }
-        self.0.push_back(Arc::downgrade(next));
-    }
-}
-
 /// The counterpart of a lane of core.
 pub struct Line {
     pub lane: Arc<Lane>,
-    /// Held while a call draws its tickets here and in core, so that both have the same order.
-    pub admission: Mutex<Unvetted>,
     pub queue: Queue,
     /// For host transfers, which always run on the line's own stream.
     pub ring: OnceLock<Ring>,
@@ -49,12 +26,11 @@ pub struct Line {
 
 impl Line {
     pub fn new(like: Queue) -> Result<Arc<Self>> {
-        let (is_broken, lane, admission, ring, backlog, snapshots) = Default::default();
+        let (is_broken, lane, ring, backlog, snapshots) = Default::default();
         let queue = like.accelerator.borrow_stream(like)?;
         Ok(Arc::new(Self {
             is_broken,
             lane,
-            admission,
             queue,
             ring,
             backlog,

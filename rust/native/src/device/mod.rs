@@ -1,8 +1,8 @@
 //! Calls on device memory.
 //!
-//! A call has two halves. The *launch* puts work on a stream, from the caller's thread or, if it
-//! would have to wait, from a helper's. The *host program* takes the call's turn on the host
-//! backend: it compares the call across ranks, and on the host-transfer route moves the data.
+//! A call has two halves. Its *host program* takes the call's turn on the host backend: it compares
+//! the call across ranks, and on the host-transfer route moves the data. The *launch* then puts work
+//! on a stream. On CUDA the caller launches every collective itself, so launches keep program order.
 //!
 //! A thread that waits for a stream can hold up every other thread's calls into the driver. So
 //! host programs and the watchdog, which streams wait for in turn, never call the driver: they and
@@ -16,6 +16,7 @@ mod group;
 mod launch;
 mod library;
 mod line;
+mod pair;
 mod party;
 mod program;
 mod queue;
@@ -28,11 +29,12 @@ mod watchdog;
 
 pub use crate::clique::prepare_for_exit;
 pub use accelerator::Accelerator;
-pub use call::{Manner, Prepared, prepare};
+pub use call::{Manner, Prepared, prepare, prepare_batch};
 pub use group::Group;
-pub use launch::{Allocator, Launch};
+pub use launch::{Allocator, Caller, Launch, Scratch};
+pub use party::{bound_device, uses_nccl};
 pub use queue::Queue;
 pub use receipt::Receipt;
 pub use request::Request;
 pub use route::Wish;
-pub use watchdog::{close, drain, on_release};
+pub use watchdog::{Parting, close, drain, is_idle, needs_shutdown, on_release};

@@ -1,32 +1,55 @@
 //! What a communicator knows about its device.
 
-use std::collections::{HashMap, HashSet};
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::collections::HashMap;
+use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex, OnceLock};
 
-use alcoll_core::{Communicator, Kind, Result, bail, lock};
+use alcoll_core::{Communicator, Device, Kind, Result, bail, lock};
 
 use super::beacon::Beacon;
 use super::line::Line;
+use super::pair::{Channel, Order};
 use super::route::{Card, Route, Wish};
 use super::{Accelerator, Queue, watchdog};
+use crate::clique::Clique;
 
-/// The ranks that a call involves: all of them, or a sender and a receiver.
+/// The ranks that a call involves: all of them, or a pair.
 #[derive(Default)]
 pub struct Circle {
-    /// Chosen by the host program of the first call.
+    /// The other rank of a pair.
+    pub peer: Option<usize>,
+    /// Chosen by a host program of the first call.
     pub route: OnceLock<Route>,
-    /// Whether a receive has taken it upon itself to choose.
-    pub is_choosing: AtomicBool,
-    /// Messages whose calls have been made, and those that have been launched. A library pairs
-    /// them by their order alone.
-    pub made: AtomicU64,
-    pub launched: AtomicU64,
-    /// The fingerprints of recent calls. A library connects ranks as it first needs to, which waits
-    /// for them, but a call that has run before needs nothing new.
-    familiar: Mutex<HashSet<u64>>,
+    /// A pair's second clique, and which calls take it.
+    pub spare: OnceLock<Clique>,
+    pub order: Mutex<Order>,
+    /// The collectives that have been launched.
+    pub collectives: AtomicU64,
+    /// The messages that have been made, by their [`address`].
+    messages: Mutex<HashMap<(usize, bool), u64>>,
     /// Present once a graph has captured a call.
-    pub beacon: OnceLock<Beacon>,
+    pub beacon: OnceLock<&'static Beacon>,
+}
+
+/// The other end of a message, and whether this rank sends it.
+pub fn address(kind: Kind) -> Option<(usize, bool)> {
+    match kind {
+        Kind::Send { to, .. } => Some((to, true)),
+        Kind::Recv { from, .. } => Some((from, false)),
+        _ => None,
+    }
+}
+
+/// The device that a communicator has been used with.
+pub fn bound_device(communicator: &Communicator) -> Option<Device> {
+    Party::find(communicator).map(|party| party.accelerator.device)
+}
+
+/// Whether a communicator's collectives run on NCCL. `None` before the first on a device.
+pub fn uses_nccl(communicator: &Communicator) -> Option<bool> {
+    let party = Party::find(communicator)?;
+    let is_library = party.all.route.get()?.clique().is_some();
+    Some(is_library && matches!(party.accelerator.device, Device::Cuda(_)))
 }
 
 /// A peer, and for receives a tag.
@@ -35,14 +58,19 @@ type Address = (usize, Option<u64>);
 pub struct Party {
     pub accelerator: &'static Accelerator,
     pub card: Card,
+    /// Held while a call draws its places here and in core, so that all have the same order.
+    pub admission: Mutex<()>,
     all: Arc<Circle>,
     collectives: Arc<Line>,
-    /// By the peer, and whether this rank sends.
-    pairs: Mutex<HashMap<(usize, bool), Arc<Circle>>>,
+    pairs: Mutex<HashMap<usize, Arc<Circle>>>,
     messages: Mutex<HashMap<Address, Arc<Line>>>,
 }
 
 impl Party {
+    fn find(communicator: &Communicator) -> Option<Arc<Self>> {
+        communicator.attachment().get()?.clone().downcast().ok()
+    }
+
     /// Binds the communicator to the device of `queue`, unless it is bound.
     pub fn of(communicator: &Arc<Communicator>, queue: Queue, wish: Wish) -> Result<Arc<Self>> {
         let attachment = communicator.attachment();
@@ -51,10 +79,7 @@ impl Party {
             watchdog::enrol(communicator, &party)?;
             let _ = attachment.set(party);
         }
-        let party = attachment
-            .get()
-            .and_then(|party| party.clone().downcast::<Self>().ok());
-        let party = party.expect("nothing else is attached");
+        let party = Self::find(communicator).expect("nothing else is attached");
         if party.accelerator.device == queue.accelerator.device
             && !std::ptr::eq(party.accelerator, queue.accelerator)
         {
@@ -96,6 +121,7 @@ impl Party {
                 queue.accelerator,
                 if is_alone { Wish::Transfer } else { wish },
             ),
+            admission: Mutex::default(),
             all,
             collectives: Line::new(queue)?,
             pairs: Mutex::default(),
@@ -110,10 +136,15 @@ impl Party {
             Kind::Recv { from, tag } => (from, Some(tag)),
             _ => return Ok((self.all.clone(), self.collectives.clone())),
         };
-        let circle = lock(&self.pairs)
-            .entry((peer, tag.is_none()))
-            .or_default()
-            .clone();
+        let pair = || {
+            let order = Order::new(rank < peer).into();
+            Arc::new(Circle {
+                peer: Some(peer),
+                order,
+                ..Circle::default()
+            })
+        };
+        let circle = lock(&self.pairs).entry(peer).or_insert_with(pair).clone();
         if peer == rank {
             // A library takes a rank's messages to itself only if both ends start together.
             let _ = circle.route.set(Route::Transfer);
@@ -127,38 +158,44 @@ impl Party {
         Ok((circle, lines[&(peer, tag)].clone()))
     }
 
-    /// Each circle, with its other rank if it is a pair.
-    pub fn circles(&self) -> Vec<(Arc<Circle>, Option<usize>)> {
-        let pairs = lock(&self.pairs);
-        let pairs = pairs
-            .iter()
-            .map(|(&(peer, _), circle)| (circle.clone(), Some(peer)));
-        pairs.chain([(self.all.clone(), None)]).collect()
+    pub fn circles(&self) -> Vec<Arc<Circle>> {
+        lock(&self.pairs)
+            .values()
+            .chain([&self.all])
+            .cloned()
+            .collect()
     }
 }
 
 impl Circle {
-    pub fn beacon(&self, like: Queue) -> Result<&Beacon> {
+    pub fn beacon(&self, like: Queue) -> Result<&'static Beacon> {
         if self.beacon.get().is_none() {
             let _ = self.beacon.set(Beacon::new(like)?);
         }
         Ok(self.beacon.get().expect("just set"))
     }
 
-    pub fn is_familiar(&self, fingerprint: u64) -> bool {
-        lock(&self.familiar).contains(&fingerprint)
+    pub fn cliques(&self) -> impl Iterator<Item = &Clique> {
+        let main = self.route.get().and_then(Route::clique);
+        main.into_iter().chain(self.spare.get())
     }
 
-    pub fn remember(&self, fingerprint: u64) {
-        let mut familiar = lock(&self.familiar);
-        if familiar.len() >= 4096 {
-            familiar.clear();
-        }
-        familiar.insert(fingerprint);
+    /// The clique of a channel that the order has named.
+    pub fn clique(&self, channel: Channel) -> &Clique {
+        self.cliques()
+            .nth(channel as usize)
+            .expect("it is made before it is named")
     }
 
-    /// The number of the next message.
-    pub fn count(&self) -> u64 {
-        self.made.fetch_add(1, Relaxed)
+    /// Whether a pair has yet to choose its route, or shares one clique.
+    pub fn is_negotiating(&self) -> bool {
+        !matches!(self.route.get(), Some(Route::Transfer)) && !lock(&self.order).is_split()
+    }
+
+    /// The number of the next message with this [`address`].
+    pub fn count(&self, address: (usize, bool)) -> u64 {
+        let mut messages = lock(&self.messages);
+        let count = messages.entry(address).or_default();
+        std::mem::replace(count, *count + 1)
     }
 }

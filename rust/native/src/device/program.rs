@@ -1,6 +1,6 @@
 //! The host's half of a call.
 
-use std::sync::atomic::Ordering::SeqCst;
+use std::sync::Arc;
 
 use alcoll_core::{Endpoint, Kind, Program, Result, Stamp, Survey, Work, bail, turn};
 
@@ -8,105 +8,123 @@ use super::flight::Flight;
 use super::route::Route;
 use crate::slip::Slip;
 
+/// For a collective.
 impl Program for Flight {
     fn run<'a>(&'a self, at: Endpoint<'a>, stamp: &'a Stamp<'a>) -> Work<'a> {
         Box::pin(async move {
-            match self.kind {
-                Kind::Send { to, tag } => Box::pin(self.announce(at, stamp, to, tag)).await?,
-                Kind::Recv { from, tag } => Box::pin(self.hear(at, stamp, from, tag)).await?,
-                _ => self.compare(at, stamp).await?,
+            let is_first = self.circle.route.get().is_none();
+            if is_first {
+                let route = Box::pin(self.party.card.agree(at, stamp)).await?;
+                let _ = self.circle.route.set(route);
             }
-            if matches!(self.route(), Some(Route::Transfer)) {
-                let cargo = turn::until(|turn| {
-                    turn.awaits_other("its own launch");
-                    self.cargo.get()
-                });
-                let cargo = cargo.await;
-                let ring = self.line.ring.get().expect("a cargo has a ring");
-                Box::pin(cargo.carry(ring, at, stamp)).await?;
+            if self.kind.is_exchange() {
+                let _ = self.survey.set(Box::pin(Survey::take(at, stamp)).await?);
+            } else if !is_first && at.backend.compares() {
+                at.backend.barrier(stamp).await?;
             }
-            Ok(())
+            self.progress.note_match();
+            self.carry(at, stamp).await
         })
-    }
-
-    fn runs_ahead(&self) -> bool {
-        self.runs_ahead.load(SeqCst)
     }
 }
 
 impl Flight {
-    async fn compare(&self, at: Endpoint<'_>, stamp: &Stamp<'_>) -> Result<()> {
-        let is_first = self.circle.route.get().is_none();
-        if is_first {
-            let _ = self
-                .circle
-                .route
-                .set(Box::pin(self.party.card.agree(at, stamp)).await?);
+    /// Moves the data of a host transfer.
+    async fn carry(&self, at: Endpoint<'_>, stamp: &Stamp<'_>) -> Result<()> {
+        if !matches!(self.route(), Some(Route::Transfer)) {
+            return Ok(());
         }
-        if self.kind.is_exchange() {
-            let _ = self.survey.set(Box::pin(Survey::take(at, stamp)).await?);
-        }
-        let is_compared = is_first || self.kind.is_exchange() || !at.backend.compares();
-        if !is_compared {
-            self.runs_ahead
-                .fetch_or(self.party.accelerator.runs_ahead(), SeqCst);
-            at.backend.barrier(stamp).await?;
-        }
-        self.runs_ahead.store(true, SeqCst);
-        Ok(())
+        let cargo = turn::until(|turn| {
+            turn.awaits_other("its own launch");
+            self.cargo.get()
+        });
+        let cargo = cargo.await;
+        let ring = self.line.ring.get().expect("a cargo has a ring");
+        Box::pin(cargo.carry(ring, at, stamp)).await
     }
+}
 
-    async fn announce(
-        &self,
-        at: Endpoint<'_>,
-        stamp: &Stamp<'_>,
-        to: usize,
-        tag: u64,
-    ) -> Result<()> {
-        let header = Slip::new(&self.number.to_le_bytes())?;
-        at.announce(stamp, to, tag, &header.buffer).await?;
-        if self.circle.route.get().is_none() {
-            let _ = self
-                .circle
-                .route
-                .set(self.party.card.agree_with(at, to, true).await?);
-        }
-        Ok(())
-    }
+/// The program of one send or receive.
+pub struct Message {
+    pub flight: Arc<Flight>,
+    /// How many went the same way before it. A library pairs messages by their order alone.
+    pub number: u64,
+    /// In a batch, one more than the collectives that were launched before it; else 0.
+    pub epoch: u64,
+}
 
-    async fn hear(&self, at: Endpoint<'_>, stamp: &Stamp<'_>, from: usize, tag: u64) -> Result<()> {
-        let (header, circle) = (Slip::new(&[0; 8])?, &self.circle);
-        // Neither may wait for the other: the first message may have another tag, or be the host's.
-        let choose = async {
-            if circle.route.get().is_none() && !circle.is_choosing.swap(true, SeqCst) {
-                let _ = circle
-                    .route
-                    .set(self.party.card.agree_with(at, from, false).await?);
+impl Program for Message {
+    fn run<'a>(&'a self, at: Endpoint<'a>, stamp: &'a Stamp<'a>) -> Work<'a> {
+        Box::pin(async move {
+            let header = Slip::new(
+                [self.number, self.epoch]
+                    .map(u64::to_le_bytes)
+                    .as_flattened(),
+            )?;
+            let routed = |peer| {
+                turn::until(move |turn| {
+                    turn.is_audit().then(|| turn.awaits([peer]));
+                    self.flight.route()
+                })
+            };
+            match stamp.call().kind {
+                Kind::Send { to, tag } => {
+                    at.announce(stamp, to, tag, &header.buffer).await?;
+                    routed(to).await;
+                }
+                Kind::Recv { from, tag } => {
+                    at.hear(stamp, from, tag, &header.buffer).await?;
+                    let sent = header.to_vec();
+                    let word = |at: usize| u64::from_le_bytes(sent.as_chunks().0[at]);
+                    self.check_epoch(word(1), from, at.rank)?;
+                    if let Route::Library(_) = routed(from).await {
+                        self.check_number(word(0), tag, from, at.rank)?;
+                    }
+                    self.flight.progress.note_match();
+                }
+                _ => unreachable!("only messages have this program"),
             }
-            turn::until(|turn| {
-                turn.is_audit().then(|| turn.awaits([from]));
-                circle.route.get().map(|_| Ok(()))
-            })
-            .await
-        };
-        turn::join(vec![
-            Box::pin(at.hear(stamp, from, tag, &header.buffer)),
-            Box::pin(choose),
-        ])
-        .await?;
-        let sent = u64::from_le_bytes(header.to_vec().try_into().expect("made of 8 bytes"));
-        if sent != self.number && matches!(self.route(), Some(Route::Library(_))) {
+            self.flight.carry(at, stamp).await
+        })
+    }
+}
+
+impl Message {
+    fn check_epoch(&self, sent: u64, from: usize, rank: usize) -> Result<()> {
+        if (sent == 0) != (self.epoch == 0) {
+            let (inside, outside) = if sent == 0 {
+                (rank, from)
+            } else {
+                (from, rank)
+            };
             bail!(
                 Mismatch,
-                "the message with tag {tag} is number {} of those that rank {from} sent to rank {} \
+                "rank {inside} has its end of a message from rank {from} in a batch, and rank \
+                 {outside} has not.\nOn NCCL, use batch_isend_irecv at both ends or at neither."
+            );
+        } else if sent != self.epoch {
+            bail!(
+                Mismatch,
+                "rank {from} sent a batch after {} collectives on its device, and rank {rank} \
+                 receives it after {}.\nOn NCCL, keep batches and collectives in one order on all ranks.",
+                sent - 1,
+                self.epoch - 1
+            );
+        }
+        Ok(())
+    }
+
+    fn check_number(&self, sent: u64, tag: u64, from: usize, rank: usize) -> Result<()> {
+        if sent != self.number {
+            bail!(
+                Mismatch,
+                "the message with tag {tag} is number {} of those that rank {from} sent to rank {rank} \
                  from its device, but was received as number {}.\nReceive device messages in the \
                  order sent, or set ALCOLL_BACKEND=host-transfer.",
                 sent + 1,
-                at.rank,
                 self.number + 1
             );
         }
-        self.has_heard.store(true, SeqCst);
         Ok(())
     }
 }

@@ -26,6 +26,8 @@ pub(super) struct Event {
 pub(super) struct Memory {
     pub queue: Queue,
     address: usize,
+    /// Otherwise it is a framework's, which keeps it as long as the call's tensors.
+    is_pooled: bool,
 }
 
 /// A copy of `bytes` bytes.
@@ -50,6 +52,11 @@ impl Queue {
         self.handle
     }
 
+    /// Whether this is the accelerator's [side stream](Accelerator::side), of which no allocator knows.
+    pub fn is_side(self) -> bool {
+        matches!(self.accelerator.side.get(), Some(Ok(side)) if *side == self.handle)
+    }
+
     /// Makes later work here wait for what is on `earlier` now.
     pub fn follow(self, earlier: Self) -> Result<()> {
         if self.handle == earlier.handle {
@@ -58,8 +65,8 @@ impl Queue {
         self.wait(&earlier.record()?)
     }
 
-    /// Whether a library may be given the stream. It launches from threads of its own, for which
-    /// CUDA's per-thread default is another stream; and a SYCL queue may be out of order.
+    /// Whether a library may be given the stream. NCCL can be set to launch from threads of its own,
+    /// for which CUDA's per-thread default is another stream; and a SYCL queue may be out of order.
     pub(super) fn is_lendable(self) -> bool {
         matches!(self.accelerator.device, Device::Cuda(_)) && self.handle != 2
     }
@@ -143,6 +150,7 @@ impl Queue {
         Ok(Memory {
             queue: self,
             address: memory.expose_provenance(),
+            is_pooled: bytes > 0,
         })
     }
 
@@ -251,6 +259,14 @@ pub(super) fn admit(tensor: &mut Tensor) -> Result<()> {
 }
 
 impl Memory {
+    pub fn borrowed(queue: Queue, data: *mut u8) -> Self {
+        Self {
+            queue,
+            address: data.expose_provenance(),
+            is_pooled: false,
+        }
+    }
+
     pub fn data(&self) -> *mut u8 {
         std::ptr::with_exposed_provenance_mut(self.address)
     }
@@ -259,7 +275,7 @@ impl Memory {
 impl Drop for Memory {
     fn drop(&mut self) {
         let Queue { accelerator, .. } = self.queue;
-        if self.address != 0 && accelerator.process.is_current() {
+        if self.is_pooled && accelerator.process.is_current() {
             // SAFETY: all work on the memory is on this stream already. A failure means that the
             // device is lost, which the next call reports.
             let _ = unsafe {

@@ -95,11 +95,14 @@ impl Request {
     }
 
     fn error(&self) -> Option<Error> {
-        let (communicator, is_over) = (self.communicator.upgrade(), self.progress.is_over());
-        if let (Some(communicator), true) = (&communicator, is_over) {
-            self.progress.vet(communicator);
-        }
-        let elsewhere = || communicator.filter(|_| !is_over)?.failure().cloned();
+        let is_over = self.progress.is_over();
+        let elsewhere = || {
+            self.communicator
+                .upgrade()
+                .filter(|_| !is_over)?
+                .failure()
+                .cloned()
+        };
         self.progress.error().cloned().or_else(elsewhere)
     }
 
@@ -129,19 +132,16 @@ impl Request {
     /// Blocks until the call can be joined or has failed, and with `wholly` until it is done.
     /// However the wait ends, the call goes on.
     pub fn wait(&self, wholly: bool, limit: Option<Duration>, interrupt: Interrupt<'_>) -> Waited {
-        self.progress.is_wanted.store(true, SeqCst);
-        let is_there =
-            || Ok((!wholly && self.progress.stage() != Stage::Pending) || self.is_done());
+        // Nothing is queued behind a receive that may yet turn out not to fit.
+        let can_join = || self.progress.stage() != Stage::Pending && self.progress.is_matched();
+        let is_there = || Ok((!wholly && can_join()) || self.is_done());
         poll_until(limit, interrupt, is_there).unwrap_or(Waited::Done)
     }
 
-    /// The ranks that the host program was last seen waiting for.
+    /// The ranks that a host program was last seen waiting for.
     pub fn awaited(&self) -> Vec<usize> {
-        let program = self
-            .progress
-            .request
-            .get()
-            .filter(|program| !program.is_done());
+        let mut programs = self.progress.programs.get().into_iter().flatten();
+        let program = programs.find(|program| !program.is_done());
         program
             .map(alcoll_core::Request::awaited)
             .unwrap_or_default()
@@ -149,23 +149,31 @@ impl Request {
 
     /// Makes later work on `queue` wait for a call that has been waited for.
     pub fn join(&self, queue: Queue) -> Result<()> {
-        self.check()?;
-        self.progress.is_binding.store(true, SeqCst);
+        // Before the check, so that the watchdog sees the consumer of a call that fails after it.
+        let was_binding = self.progress.is_binding.swap(true, SeqCst);
+        self.check()
+            .inspect_err(|_| self.progress.is_binding.store(was_binding, SeqCst))?;
         lock(&self.landing)
             .event
             .iter()
             .try_for_each(|event| queue.wait(event))
     }
 
-    /// Waits and joins within a blocking call, whose communicator a signal ends.
-    pub fn join_in_call(&self, queue: Queue, interrupt: Interrupt<'_>) -> Result<()> {
+    /// Waits within a call, whose communicator a signal ends.
+    pub(super) fn wait_in_call(&self, interrupt: Interrupt<'_>) -> Result<()> {
         match (
             self.wait(false, None, interrupt),
             self.communicator.upgrade(),
         ) {
             (Waited::Interrupted, Some(communicator)) => Err(communicator.interrupt()),
-            _ => self.join(queue),
+            _ => Ok(()),
         }
+    }
+
+    /// Waits and joins within a blocking call.
+    pub fn join_in_call(&self, queue: Queue, interrupt: Interrupt<'_>) -> Result<()> {
+        self.wait_in_call(interrupt)?;
+        self.join(queue)
     }
 
     /// The shapes of results that are yet to be [delivered](Self::deliver).

@@ -216,37 +216,33 @@ impl Card {
         Ok(route)
     }
 
-    /// Chooses for the messages to or from another rank, which does the same.
-    pub async fn agree_with(&self, at: Endpoint<'_>, peer: usize, sends: bool) -> Result<Route> {
-        let theirs = if sends {
-            tell(at, peer, Tag::Forth, &self.bytes).await?;
-            listen(at, peer, Tag::Back, CARD).await?
-        } else {
-            let theirs = listen(at, peer, Tag::Forth, CARD).await?;
-            tell(at, peer, Tag::Back, &self.bytes).await?;
-            theirs
-        };
+    /// Chooses for the messages to and from another rank, which does the same.
+    pub async fn agree_with(&self, at: Endpoint<'_>, peer: usize) -> Result<Route> {
+        let theirs = swap(at, peer, &self.bytes).await?;
         let mut cards = [(at.rank, &self.bytes[..]), (peer, &theirs[..])];
         cards.sort_unstable();
-        let Some(library) = self.choose(&cards, at.rank == 0)? else {
-            return at
-                .backend
-                .carries_data()
-                .then_some(Route::Transfer)
-                .ok_or_else(no_data_plane);
-        };
-        let token = if sends {
-            let token = Clique::token(library)?;
-            tell(at, peer, Tag::Forth, &token).await?;
-            token
-        } else {
-            listen(at, peer, Tag::Forth, Clique::TOKEN_BYTES).await?
-        };
-        Ok(Route::Library(Clique::invited(
-            library,
-            &token,
-            (!sends).into(),
-            2,
-        )))
+        match self.choose(&cards, at.rank == 0)? {
+            Some(library) => invite(at, peer, library).await.map(Route::Library),
+            None if at.backend.carries_data() => Ok(Route::Transfer),
+            None => Err(no_data_plane()),
+        }
     }
+}
+
+/// Gives a peer `ours`, and takes as many bytes from it.
+pub async fn swap(at: Endpoint<'_>, peer: usize, ours: &[u8]) -> Result<Vec<u8>> {
+    tell(at, peer, Tag::Pair, ours).await?;
+    listen(at, peer, Tag::Pair, ours.len()).await
+}
+
+/// A new clique of this rank and a peer, which does the same. The lower rank is its first.
+pub async fn invite(at: Endpoint<'_>, peer: usize, library: &'static Plugin) -> Result<Clique> {
+    let token = if at.rank < peer {
+        let token = Clique::token(library)?;
+        tell(at, peer, Tag::Pair, &token).await?;
+        token
+    } else {
+        listen(at, peer, Tag::Pair, Clique::TOKEN_BYTES).await?
+    };
+    Ok(Clique::invited(library, &token, (at.rank > peer).into(), 2))
 }

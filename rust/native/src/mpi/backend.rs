@@ -6,8 +6,8 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use alcoll_core::{
-    Absence, Backend, Block, Buffer, Doorbell, Error, ErrorKind, Naps, Op, Receiver, Result, Sends,
-    Stamp, Transport, Turn, Work, lock, turn,
+    Absence, Backend, Block, Buffer, Doorbell, Error, ErrorKind, Naps, Op, Receiver, Result, Scope,
+    Sends, Stamp, Transport, Turn, Work, lock, turn,
 };
 
 use super::library::{GAVE_UP, Library};
@@ -342,6 +342,23 @@ impl Backend for Mpi {
                 .find_map(|departure| departure.failure.clone()))
         });
         heard.unwrap_or_else(Some)
+    }
+
+    fn let_go(&self, scope: Scope) {
+        // If MPI has broken down there is nobody to tell, and the launcher ends the job.
+        let _ = self.with_post(|post| post.say_let_go(scope).and_then(|()| post.flush()));
+    }
+
+    fn has_let_go(&self, rank: usize, scope: Scope) -> bool {
+        let heard = self.with_post(|post| {
+            post.collect_all()?;
+            Ok(post.sources.get(&rank).is_some_and(|source| {
+                let departure = source.departure.as_ref();
+                source.let_go >= scope as u64
+                    || departure.is_some_and(|left| left.failure.is_none())
+            }))
+        });
+        heard.unwrap_or(false)
     }
 
     fn check_caller(&self) -> Result<()> {

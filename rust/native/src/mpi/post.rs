@@ -1,5 +1,5 @@
 //! One stream of envelopes from each rank to each other. It carries the users' messages, and the
-//! notices that MPI itself has none of: that a rank is waiting, has left, or has failed.
+//! notices that MPI itself has none of: that a rank is waiting, has left, failed or let go.
 //!
 //! Every rank that leaves tells every other. A communicator is freed only when all have, since a
 //! stray message could otherwise turn up in a later one that reuses its context.
@@ -7,7 +7,7 @@
 use std::collections::{HashMap, VecDeque};
 use std::time::{Duration, Instant};
 
-use alcoll_core::{Block, Envelope, Error, ErrorKind, Result};
+use alcoll_core::{Block, Envelope, Error, ErrorKind, Result, Scope};
 
 use super::library::Library;
 use super::request::{self, Request, test_all};
@@ -30,6 +30,7 @@ const NOTICE: u64 = u64::MAX;
 // A notice's code. That of a failure is 2 more than the index of its kind.
 const WAITING: u64 = 0;
 const LEFT: u64 = 1;
+const LET_GO: u64 = u64::MAX;
 
 /// A message's body, in memory of ours. Requests come first, so that they are dropped first.
 pub struct Parked {
@@ -57,6 +58,8 @@ pub struct Source {
     /// The last collective in which the rank said that it was waiting.
     pub waiting_in: u64,
     pub departure: Option<Departure>,
+    /// The largest scope that the rank has let go of, or 0.
+    pub let_go: u64,
 }
 
 pub struct Post {
@@ -180,19 +183,22 @@ impl Post {
                 .push_back((envelope, body.map(copy).transpose()?));
         } else if code == WAITING {
             source.waiting_in = number;
+        } else if code == LET_GO {
+            source.let_go = source.let_go.max(number);
         } else {
             let text = String::from_utf8_lossy(body.unwrap_or_default());
             let failure = code
                 .checked_sub(2)
                 .and_then(|index| ErrorKind::RELAYED.get(index as usize))
                 .map(|&kind| Error::new(kind, text));
+            // A notice of letting go may yet follow a failure.
+            self.untidy |= untidy != 0 || failure.is_some();
             source.departure = Some(Departure {
                 finished: number,
                 failure,
                 untidy: untidy != 0,
             });
             self.departures += 1;
-            self.untidy |= untidy != 0;
         }
         Ok(true)
     }
@@ -252,6 +258,10 @@ impl Post {
         self.notify([WAITING, collective, 0, 0, 0], "")
     }
 
+    pub fn say_let_go(&mut self, scope: Scope) -> Result<()> {
+        self.notify([LET_GO, scope as u64, 0, 0, 0], "")
+    }
+
     /// `untidy` if an operation of ours may be unfinished.
     pub fn say_goodbye(
         &mut self,
@@ -259,7 +269,7 @@ impl Post {
         failure: Option<&Error>,
         untidy: bool,
     ) -> Result<()> {
-        self.untidy |= untidy;
+        self.untidy |= untidy || failure.is_some();
         let (code, text) = failure.map_or((LEFT, String::new()), |error| {
             let relayed = error.relayed_by(self.rank);
             (

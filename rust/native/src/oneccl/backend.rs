@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use alcoll_core::{
     Absence, Backend, Buffer, Doorbell, Endpoint, Error, ErrorKind, Op, Patient, Provisional,
-    Receiver, Result, Sends, Stamp, Startup, Transport, Unfinished, Work, bail, turn,
+    Receiver, Result, Scope, Sends, Stamp, Startup, Transport, Unfinished, Work, bail, turn,
 };
 
 use super::messages::Mailbox;
@@ -255,6 +255,14 @@ impl Backend for OneCcl {
 
     fn reported_failure(&self) -> Option<Error> {
         self.control.reported_failure()
+    }
+
+    fn let_go(&self, scope: Scope) {
+        self.control.let_go(scope);
+    }
+
+    fn has_let_go(&self, rank: usize, scope: Scope) -> bool {
+        self.control.has_let_go(rank, scope)
     }
 
     fn check_caller(&self) -> Result<()> {

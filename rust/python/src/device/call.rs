@@ -4,19 +4,22 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use alcoll_core::{
-    Call, Communicator, Device, Error, ErrorKind, Interrupt, Outcome, Result, Shape, Waited,
+    Call, Communicator, Device, Error, ErrorKind, Interrupt, Kind, Outcome, Result, Shape, Waited,
 };
-use alcoll_native::device::{self, Manner, Prepared, Receipt, Request};
+use alcoll_native::device::{
+    self, Caller, Launch, Manner, Prepared, Queue, Receipt, Request, Scratch,
+};
 use pyo3::exceptions::PyValueError;
+use pyo3::intern;
 use pyo3::prelude::*;
 use smallvec::SmallVec;
 
-use super::held::{Until, hold, throttle};
+use super::held::{Until, hold, let_go, throttle};
 use super::streams::Streams;
 use crate::backends;
 use crate::errors::{interruptibly, raise, raise_after_wait};
 use crate::handle::{self, Handle, Work};
-use crate::intake::Producers;
+use crate::intake::{Objects, Producers, adapters};
 use crate::plan::Plan;
 
 type Requests = SmallVec<[Arc<Request>; 2]>;
@@ -24,12 +27,20 @@ type Requests = SmallVec<[Arc<Request>; 2]>;
 /// A call that has passed this rank's checks.
 pub struct Ready {
     call: Prepared,
-    /// The send that runs beside a sendrecv's receive.
-    companion: Option<Prepared>,
+    companion: Option<Companion>,
     device: Device,
     streams: Streams,
     is_async: bool,
     bytes: usize,
+}
+
+/// The send that runs beside a sendrecv's receive.
+struct Companion {
+    send: Prepared,
+    /// Whether the receive overwrites what is sent.
+    overlaps: bool,
+    /// Of two ranks that swap, the higher receives first. They then need only one NCCL communicator.
+    comes_second: bool,
 }
 
 impl Ready {
@@ -37,7 +48,7 @@ impl Ready {
     pub fn new(
         py: Python<'_>,
         communicator: &Arc<Communicator>,
-        plan: &mut Plan,
+        plan: &Plan,
         call: Box<Call>,
         send: Option<Box<Call>>,
         is_async: bool,
@@ -54,8 +65,12 @@ impl Ready {
             .map_err(raise)?;
         let (device, bytes) = (call.device(), call.bytes());
         let streams = Streams::current(py, device, plan.producers())?;
-        plan.pin_storage(py, is_async)?;
-        let prepare = |call, manner| {
+        let manner = match (&send, is_async) {
+            (Some(_), _) => Manner::Paired,
+            (None, true) => Manner::Aside,
+            (None, false) => Manner::InOrder,
+        };
+        let prepare = |call| {
             device::prepare(
                 communicator,
                 call,
@@ -66,18 +81,18 @@ impl Ready {
             .map_err(raise)
         };
         let companion = send.map(|send| {
+            let swaps = |to| matches!(call.kind, Kind::Recv { from, .. } if from == to);
+            let comes_second =
+                matches!(send.kind, Kind::Send { to, .. } if swaps(to) && to < communicator.rank());
             let overlaps = send.reads_from(&call);
-            prepare(send, Manner::BeforeReceive { overlaps })
+            prepare(send).map(|send| Companion {
+                send,
+                overlaps,
+                comes_second,
+            })
         });
         let companion = companion.transpose()?;
-        let call = prepare(
-            call,
-            if is_async {
-                Manner::Aside
-            } else {
-                Manner::InOrder
-            },
-        )?;
+        let call = prepare(call)?;
         streams.gather().map_err(raise)?;
         Ok(Self {
             call,
@@ -85,6 +100,37 @@ impl Ready {
             device,
             streams,
             is_async,
+            bytes,
+        })
+    }
+
+    /// For messages that are to run as one group. If this fails, reject them.
+    pub fn batch(
+        py: Python<'_>,
+        communicator: &Arc<Communicator>,
+        plan: &Plan,
+        calls: Vec<Box<Call>>,
+    ) -> PyResult<Self> {
+        let (device, bytes) = (
+            calls[0].device(),
+            calls.iter().map(|call| call.bytes()).sum(),
+        );
+        if let Some(other) = calls.iter().find(|call| call.device() != device) {
+            return Err(PyValueError::new_err(format!(
+                "a batch has tensors on {device} and on {}. Make a batch for each.",
+                other.device()
+            )));
+        }
+        let streams = Streams::current(py, device, plan.producers())?;
+        let call = device::prepare_batch(communicator, calls, streams.first(), backends::wish())
+            .map_err(raise)?;
+        streams.gather().map_err(raise)?;
+        Ok(Self {
+            call,
+            companion: None,
+            device,
+            streams,
+            is_async: true,
             bytes,
         })
     }
@@ -105,56 +151,82 @@ impl Ready {
             bytes,
         } = self;
         let is_capturing = call.is_capturing();
-        let (send, launch) = (
-            companion.map(|send| send.submit(communicator)),
-            call.submit(communicator),
-        );
+        let (overlaps, comes_second) = companion
+            .as_ref()
+            .map_or((false, false), |it| (it.overlaps, it.comes_second));
+        let submit_send =
+            |companion: Option<Companion>| companion.map(|it| it.send.submit(communicator));
+        let (launch, mut send) = if comes_second {
+            (call.submit(communicator), submit_send(companion))
+        } else {
+            let send = submit_send(companion);
+            (call.submit(communicator), send)
+        };
         let requests: Requests = [&launch]
             .into_iter()
             .chain(&send)
-            .map(device::Launch::request)
+            .map(Launch::request)
             .collect();
-        let mut refusal = None;
+
+        let has_cache = plan.producers().has_torch && matches!(device, Device::Cuda(_));
+        let (mut refusal, mut no_scratch, mut borrowed) = (None, None, Objects::new());
         let mut allocate = |shapes: Vec<Shape>| {
-            let outputs = Python::try_attach(|py| {
-                plan.allocate_rows(py, shapes)
-                    .map_err(|error| refusal = Some(error))
-                    .ok()
-            });
-            let outputs = outputs.flatten().ok_or_else(|| {
-                Error::new(
-                    ErrorKind::Memory,
-                    "the framework could not allocate a result",
-                )
-            })?;
+            let outputs = with_framework(&mut refusal, |py| plan.allocate_rows(py, shapes))?;
             streams.gather().map(|()| outputs)
+        };
+        let mut scratch = |bytes: usize| {
+            with_framework(&mut no_scratch, |py| {
+                let made = adapters(py)?
+                    .call_method1(intern!(py, "torch_scratch"), (device.index(), bytes))?;
+                let (owner, address): (Py<PyAny>, usize) = made.extract()?;
+                borrowed.push(owner);
+                Ok(std::ptr::with_exposed_provenance_mut(address))
+            })
         };
         // The driver may block, and what it waits for may need the GIL.
         let started = interruptibly(py, |interrupt| -> Result<()> {
-            send.map_or(Ok(()), |send| send.start(&mut allocate, interrupt))?;
-            launch.start(&mut allocate, interrupt)?;
+            let scratch = has_cache.then_some::<Scratch<'_>>(&mut scratch);
+            let caller = &mut Caller {
+                allocate: &mut allocate,
+                scratch,
+                interrupt,
+            };
+            if let Some(send) = send.as_mut().filter(|_| overlaps) {
+                send.take_snapshot(caller)?;
+            }
+            let mut launches = [send, Some(launch)];
+            launches.rotate_left(comes_second.into());
+            launches
+                .into_iter()
+                .flatten()
+                .try_for_each(|launch| launch.start(caller))?;
             if !is_async || is_capturing {
-                requests[1..]
-                    .iter()
-                    .try_for_each(|send| send.join_in_call(streams.first(), interrupt))?;
+                for half in requests.iter().filter(|_| requests.len() > 1) {
+                    half.join_in_call(streams.first(), caller.interrupt)?;
+                }
                 streams.spread()?;
             }
             if is_async || !streams.blocks {
                 return Ok(());
             } else if requests[0].is_buffered() {
                 // Only the copy is waited for: the receiver may come much later.
-                Receipt::after(&[streams.first()])?.wait(interrupt);
-            } else if wait_for(&requests, true, None, interrupt) == Waited::Done {
+                Receipt::after(&[streams.first()])?.wait(caller.interrupt);
+            } else if wait_for(&requests, true, None, caller.interrupt) == Waited::Done {
                 requests.iter().try_for_each(|request| request.check())?;
             }
             Ok(())
         });
-        // Whatever has happened, the device may be at work on them.
-        hold(
-            py,
-            Until::Requests(requests.clone(), bytes),
-            plan.take_objects(),
-        );
+
+        // An allocator that orders its memory on the stream gives it only to work behind the call.
+        let is_ordered = !is_async && streams.orders_memory() && matches!(started, Ok(Ok(())));
+        let mut pinned = Ok(());
+        if !is_ordered {
+            pinned = plan.pin_storage(py, is_async);
+            borrowed.extend(plan.take_objects());
+        }
+        if !is_ordered || requests[0].is_buffered() {
+            hold(py, Until::Requests(requests.clone(), bytes), borrowed);
+        }
         let is_untouched = matches!(&started, Ok(Err(error)) if error.is_harmless());
         let marked = if is_untouched {
             Ok(())
@@ -162,9 +234,13 @@ impl Ready {
             plan.mark_written(py)
         };
         handle::reap(py);
-        started?.map_err(|error| refusal.unwrap_or_else(|| raise_after_wait(py, error)))?;
-        marked?;
-        if !is_capturing {
+        started?.map_err(|error| {
+            refusal
+                .or(no_scratch)
+                .unwrap_or_else(|| raise_after_wait(py, error))
+        })?;
+        marked.and(pinned)?;
+        if !is_ordered && !is_capturing {
             throttle(py)?;
         }
         if !is_async {
@@ -175,18 +251,25 @@ impl Ready {
             device,
             producers: plan.take_producers(),
             blocks: streams.blocks,
+            origin: streams.orders_memory().then(|| streams.first()),
         };
-        Ok(Bound::new(
-            py,
-            Handle::new(
-                communicator.rank(),
-                name,
-                Work::Device(Box::new(ongoing)),
-                plan,
-            ),
-        )?
-        .into_any())
+        let work = Work::Device(Box::new(ongoing));
+        Ok(Bound::new(py, Handle::new(communicator.rank(), name, work, plan))?.into_any())
     }
+}
+
+/// Allocates during a launch, which runs without the GIL. The framework's own error goes to `refusal`.
+fn with_framework<T>(
+    refusal: &mut Option<PyErr>,
+    allocate: impl FnOnce(Python<'_>) -> PyResult<T>,
+) -> Result<T> {
+    let made = Python::try_attach(|py| allocate(py).map_err(|error| *refusal = Some(error)).ok());
+    made.flatten().ok_or_else(|| {
+        Error::new(
+            ErrorKind::Memory,
+            "the framework could not allocate device memory",
+        )
+    })
 }
 
 fn wait_for(
@@ -214,6 +297,8 @@ pub struct Ongoing {
     device: Device,
     producers: Producers,
     blocks: bool,
+    /// The stream that the call was made on, if that orders the tensors' memory.
+    origin: Option<Queue>,
 }
 
 impl Ongoing {
@@ -267,6 +352,13 @@ impl Ongoing {
                 interruptibly(py, |interrupt| receipt.wait(interrupt))?;
             }
         }
-        streams.spread().map_err(raise)
+        streams.spread().map_err(raise)?;
+        if self
+            .origin
+            .is_some_and(|origin| origin.handle() == queue.handle())
+        {
+            let_go(py, main);
+        }
+        Ok(())
     }
 }

@@ -247,10 +247,12 @@ impl DeviceGroup {
             all_streams.push(streams);
         }
         let queues: Vec<_> = all_streams.iter().map(Streams::first).collect();
-        // SAFETY: the tensors are held until the receipt is released. Without one the devices are lost.
+        // SAFETY: the tensors are freed in stream order, or held until the receipt is released.
+        // Without one the devices are lost.
         let ran = py.detach(|| unsafe { group.run(&mut calls, &queues) });
         let receipt = Receipt::with(&queues, group).map_err(raise);
-        if let Ok(receipt) = &receipt {
+        let is_ordered = ran.is_ok() && all_streams.iter().all(Streams::orders_memory);
+        if let (Ok(receipt), false) = (&receipt, is_ordered) {
             hold(
                 py,
                 Until::Receipt(receipt.clone()),

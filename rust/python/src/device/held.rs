@@ -1,5 +1,5 @@
-//! Tensors that a device is still working on. A framework's allocator would hand their memory out
-//! again as soon as they were dropped.
+//! Tensors that a device is still working on, beside the stream that orders their memory. A
+//! framework's allocator would hand that out again as soon as they were dropped.
 
 use std::ffi::{c_int, c_void};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
@@ -54,6 +54,16 @@ pub fn hold(py: Python<'_>, until: Until, objects: Objects) {
     if IS_DUE.load(SeqCst) {
         release(py);
     }
+}
+
+/// For a call that the stream of its tensors now waits for.
+pub fn let_go(_py: Python<'_>, request: &Arc<Request>) {
+    let is_its = |(until, _): &(Until, _)| matches!(until, Until::Requests(requests, _) if Arc::ptr_eq(&requests[0], request));
+    let mut held = lock(&HELD);
+    let objects = held.iter().position(is_its).map(|at| held.remove(at));
+    // Dropping runs Python code, which must not find the lock taken.
+    drop(held);
+    drop(objects);
 }
 
 /// Keeps the host from running so far ahead that held tensors, which their frameworks would have

@@ -65,6 +65,7 @@ pub struct Streams {
     queues: SmallVec<[Queue; 1]>,
     /// Whether a producer cannot be made to wait on a stream, so that the host must.
     pub blocks: bool,
+    is_cuda: bool,
 }
 
 impl Streams {
@@ -100,11 +101,20 @@ impl Streams {
             .into_iter()
             .map(|handle| unsafe { accelerator.queue(handle) })
             .collect();
-        Ok(Self { queues, blocks })
+        Ok(Self {
+            queues,
+            blocks,
+            is_cuda: matches!(device, Device::Cuda(_)),
+        })
     }
 
     pub fn first(&self) -> Queue {
         self.queues[0]
+    }
+
+    /// Whether the producers reuse memory only for later work on these streams.
+    pub fn orders_memory(&self) -> bool {
+        !self.blocks && self.is_cuda && !self.queues.iter().any(|queue| queue.is_side())
     }
 
     /// Makes the first wait for the others.

@@ -37,7 +37,7 @@ pub type Objects = SmallVec<[Py<PyAny>; 2]>;
 /// Who made a call's device tensors, and so says which stream they are ordered on.
 #[derive(Default)]
 pub struct Producers {
-    has_torch: bool,
+    pub has_torch: bool,
     /// A torch tensor on a SYCL device, which torch numbers differently from DLPack.
     xpu: Option<Py<PyAny>>,
     /// Each an `_adapters.Home`.

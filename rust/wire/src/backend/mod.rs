@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use alcoll_core::{
     Absence, Backend, Buffer, Doorbell, Envelope, Error, ErrorKind, Naps, Op, Provisional,
-    Receiver, Result, Sends, Stamp, Transport, Work, bail, lock, mix_text, name_members,
+    Receiver, Result, Scope, Sends, Stamp, Transport, Work, bail, lock, mix_text, name_members,
     no_data_plane, turn,
 };
 
@@ -215,6 +215,21 @@ impl Backend for Wire {
             .or_else(|| self.last_known.get().cloned())
     }
 
+    fn let_go(&self, scope: Scope) {
+        let mesh = &mut *lock(&self.mesh);
+        for to in self.others().map(|rank| self.world_ranks[rank]) {
+            // A rank that has left answers with its goodbye.
+            mesh.send(to, self.topic(Kind::LetGo, scope as u64), &[]);
+        }
+    }
+
+    fn has_let_go(&self, rank: usize, scope: Scope) -> bool {
+        let (mesh, rank) = (&mut *lock(&self.mesh), self.world_ranks[rank]);
+        let _ = mesh.pump();
+        let said = mesh.let_go.get(&self.id).and_then(|ranks| ranks.get(&rank));
+        said.is_some_and(|&said| said >= scope as u64) || mesh.loss(rank).is_some()
+    }
+
     fn barrier<'a>(&'a self, stamp: &'a Stamp<'a>) -> Work<'a> {
         Box::pin(async { self.agree(stamp, &[]).await.map(drop) })
     }
@@ -317,6 +332,9 @@ impl Backend for Wire {
         mesh.farewells.insert(self.id, (topic, goodbye));
         if let Some(known) = self.reported_in(&mesh).or_else(|| failure.cloned()) {
             let _ = self.last_known.set(known);
+        }
+        if failure.is_some() {
+            mesh.let_go.entry(self.id).or_default();
         }
         mesh.forget(self.id);
         let started = Instant::now();

@@ -4,12 +4,15 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use alcoll_core::{Call, Kind, Result, Staging, Tensor, Tensors, Waited, lock};
+use smallvec::SmallVec;
 
 use super::{Launch, Runner};
 use crate::abi;
 use crate::clique::Clique;
-use crate::device::flight::Stage;
+use crate::device::call::first_call_captured;
+use crate::device::flight::{Flight, Stage};
 use crate::device::library::Script;
+use crate::device::party::address;
 use crate::device::queue::segment;
 use crate::device::request::poll_until;
 use crate::device::route::Route;
@@ -22,25 +25,26 @@ const UNDER_WAY: Duration = Duration::from_millis(10);
 
 impl Launch {
     pub(super) fn enqueue(&mut self, runner: &mut Runner<'_, '_>) -> Result<()> {
+        let flight = self.flight.clone();
+        let Flight {
+            progress, circle, ..
+        } = &*flight;
         // The turn comes first even for a call that has failed, or later ones would overtake.
         self.poll(runner, || Ok(self.has_turn()))?;
-        self.wait_for_host(runner, &|| self.is_cleared())?;
-        self.wait(runner, || Ok(self.is_due()))?;
-
-        let flight = self.flight.clone();
-        let route = flight.route().expect("the call is cleared");
-        if let Some(clique) = route.clique() {
-            self.wait(runner, || Ok(self.is_next()))?;
-            if !clique.has_joined() {
-                clique.join(flight.line.queue.raw())?;
-                self.settle(runner, clique)?;
-            }
+        // A helper has no caller to let go on, so it keeps a receive off the device for as long as it can.
+        let gate = progress.gate.as_ref().filter(|_| runner.is_some());
+        if gate.is_none() {
+            self.wait_for_host(runner, &|| progress.is_matched())?;
         }
+        self.wait(runner, || Ok(flight.route().is_some()))?;
+
+        let route = flight.route().expect("just waited for");
+        let clique = self.connect(runner, &flight)?;
         let is_direct = match self.manner {
             Manner::InOrder => true,
             // A graph must not end with a stream that nobody has joined.
             Manner::Aside => self.is_capturing,
-            Manner::BeforeReceive { .. } => false,
+            Manner::Paired => false,
         };
         let is_direct = is_direct && self.user.is_lendable() && !matches!(route, Route::Transfer);
         let queue = if is_direct {
@@ -50,26 +54,32 @@ impl Launch {
         };
 
         self.make_results(runner, queue)?;
-        if !is_direct && matches!(runner, Runner::Caller(..)) {
+        if !is_direct && runner.is_some() {
             self.fork = Some(self.user.record()?);
         }
         self.follow_fork()?;
         self.used = Some(queue);
-        self.put_work(runner, route, queue)?;
-        self.snapshot.clear();
-        if route.clique().is_some() {
-            flight.circle.remember(self.call.fingerprint());
-            flight
-                .progress
-                .needs_vetting
-                .store(queue.accelerator.runs_ahead() && !self.is_capturing, SeqCst);
+        progress.is_binding.fetch_or(is_direct, SeqCst);
+        if let Some(gate) = gate.filter(|gate| clique.is_some() && !gate.is_raised()) {
+            gate.await_on(queue)?;
         }
-        if flight.peer().is_some() {
-            flight.circle.launched.fetch_add(1, SeqCst);
+        self.put_work(runner, route, clique, queue)?;
+        self.snapshot.clear();
+        if let (Some(position), Some(_)) = (self.position, clique) {
+            let mut order = lock(&circle.order);
+            // An empty message never gets to the library.
+            if let Some(channel) = order
+                .channel(position)
+                .filter(|_| self.calls[0].bytes() > 0)
+            {
+                order.note_connection(channel, position);
+            }
+        } else if address(flight.kind).is_none() {
+            circle.collectives.fetch_add(1, SeqCst);
         }
         // The flag comes first, so that whoever has waited for the event finds it raised.
         if !self.is_capturing {
-            flight.progress.flag.raise_on(queue)?;
+            progress.flag.raise_on(queue)?;
         }
         self.used = None;
         let end = (!is_direct || self.manner != Manner::InOrder)
@@ -78,12 +88,38 @@ impl Launch {
         let end = end
             .map(|end| lock(&self.request.landing).event = end)
             .map_err(|error| self.give_up(error));
-        flight.progress.advance(if self.is_capturing {
+        progress.advance(if self.is_capturing {
             Stage::Void
         } else {
             Stage::Launched
         });
         end
+    }
+
+    /// The library's communicator for the call, if it takes one, once that is ready for it.
+    fn connect<'a>(
+        &self,
+        runner: &mut Runner<'_, '_>,
+        flight: &'a Flight,
+    ) -> Result<Option<&'a Clique>> {
+        let Some(mut clique) = flight.route().and_then(Route::clique) else {
+            return Ok(None);
+        };
+        if let Some(position) = self.position {
+            let next = || lock(&flight.circle.order).next(position);
+            self.wait(runner, || Ok(next().is_some()))?;
+            clique = flight
+                .circle
+                .clique(next().expect("only this launch ends its turn"));
+        }
+        if !clique.has_joined() {
+            if self.is_capturing {
+                return Err(first_call_captured());
+            }
+            clique.join(flight.line.queue.raw())?;
+            self.settle(runner, clique)?;
+        }
+        Ok(Some(clique))
     }
 
     /// Waits until the library has taken in the last call.
@@ -103,7 +139,7 @@ impl Launch {
             }
             clique.is_ready()
         };
-        let blame = |error| blame(&self.communicator, self.flight.peer(), error);
+        let blame = |error| blame(&self.communicator, self.flight.circle.peer, error);
         // A launch that is under way gets a moment even if the call has failed, or its memory
         // could never be freed.
         match poll_until(Some(UNDER_WAY), &mut || false, is_ready) {
@@ -124,11 +160,11 @@ impl Launch {
         Ok(())
     }
 
-    fn rows<'a>(&'a self, call: &'a Call) -> Option<Rows<'a>> {
+    fn rows(&self) -> Option<Rows<'_>> {
         let survey = self.flight.survey.get()?;
         Some(Rows {
             survey,
-            call,
+            call: &self.calls[0],
             rank: self.communicator.rank(),
             size: self.communicator.size(),
         })
@@ -136,21 +172,17 @@ impl Launch {
 
     /// Gives an exchange its outputs, if it has none.
     fn make_results(&mut self, runner: &mut Runner<'_, '_>, queue: Queue) -> Result<()> {
-        let is_lacking =
-            self.call.outputs.is_empty() && self.call.kind.has_result(self.communicator.rank());
-        let Some(shapes) = self
-            .rows(&self.call)
-            .filter(|_| is_lacking)
-            .map(Rows::shapes)
-        else {
+        let call = &self.calls[0];
+        let is_lacking = call.outputs.is_empty() && call.kind.has_result(self.communicator.rank());
+        let Some(shapes) = self.rows().filter(|_| is_lacking).map(Rows::shapes) else {
             return Ok(());
         };
-        if let Runner::Caller(allocate, _) = runner {
-            self.call.outputs = allocate(shapes)?;
+        if let Some(caller) = runner {
+            self.calls[0].outputs = (caller.allocate)(shapes)?;
             return Ok(());
         }
         let mut outputs = Tensors::new();
-        for (shape, model) in shapes.into_iter().zip(&self.call.inputs) {
+        for (shape, model) in shapes.into_iter().zip(&call.inputs) {
             let (memory, data) = queue.stand_in(shape[0].saturating_mul(model.row_bytes()))?;
             // SAFETY: the memory has that size. The request frees it on a stream that is past the call.
             outputs.push(unsafe {
@@ -158,78 +190,107 @@ impl Launch {
             });
             lock(&self.request.landing).rows.push((memory, shape));
         }
-        self.call.outputs = outputs;
+        self.calls[0].outputs = outputs;
         Ok(())
     }
 
-    fn put_work(&mut self, runner: &mut Runner<'_, '_>, route: &Route, queue: Queue) -> Result<()> {
-        let (rank, size) = (self.communicator.rank(), self.communicator.size());
-        let staging = Staging::plan(&mut self.call, rank, false, &mut |bytes| {
-            queue.stand_in(bytes)
-        })?;
+    fn put_work(
+        &mut self,
+        runner: &mut Runner<'_, '_>,
+        route: &Route,
+        clique: Option<&Clique>,
+        queue: Queue,
+    ) -> Result<()> {
+        let (rank, size, user) = (
+            self.communicator.rank(),
+            self.communicator.size(),
+            self.user,
+        );
+        let mut stagings = SmallVec::<[_; 1]>::new();
+        for call in &mut self.calls {
+            let allocate = &mut |bytes| Self::stand_in(runner, user, queue, bytes);
+            stagings.extend(Staging::plan(call, rank, false, allocate)?);
+        }
         // SAFETY: the tensors stay valid until the flag is raised behind this work, and the
         // stand-ins are freed behind it too. A clique is ready, since each call waits for that.
         unsafe {
-            staging
+            stagings
                 .iter()
                 .try_for_each(|staging| queue.restage(staging, false))?;
             if let Route::Transfer = route {
                 self.transfer(runner, queue)?;
             } else {
-                let mut script = [Script::new(
-                    &self.call,
-                    self.rows(&self.call),
-                    queue,
-                    rank,
-                    size,
-                )?];
-                let clique = route.clique();
+                let mut script = [match address(self.flight.kind) {
+                    Some(_) => self.messages(queue),
+                    None => {
+                        let allocate = &mut |bytes| Self::stand_in(runner, user, queue, bytes);
+                        Script::collective(
+                            &self.calls[0],
+                            self.rows(),
+                            queue,
+                            (rank, size),
+                            allocate,
+                        )?
+                    }
+                }];
                 let beacon = clique.filter(|_| self.is_capturing).map(|clique| {
                     clique.is_captured.store(true, SeqCst);
                     self.flight.circle.beacon(queue)
                 });
                 let beacon = beacon.transpose()?;
-                beacon.map_or(Ok(()), |beacon| beacon.light(queue, true))?;
+                beacon.map_or(Ok(()), |beacon| beacon.enter(queue))?;
                 let ran = Script::run(&mut script, clique.as_slice(), |clique| {
                     self.settle(runner, clique)
                 });
-                if ran.is_err() && clique.is_some() {
+                if ran.is_err() && clique.is_some() && !queue.accelerator.runs_ahead() {
                     // The library may yet start work that the stream does not know of.
-                    std::mem::forget((script, staging, std::mem::take(&mut self.snapshot)));
+                    std::mem::forget((script, stagings, std::mem::take(&mut self.snapshot)));
                     std::mem::forget(std::mem::take(&mut lock(&self.request.landing).rows));
                     self.is_stranded = true;
                     return ran;
                 }
                 ran?;
-                beacon.map_or(Ok(()), |beacon| beacon.light(queue, false))?;
+                beacon.map_or(Ok(()), |beacon| beacon.leave(queue))?;
             }
-            staging
+            stagings
                 .iter()
                 .try_for_each(|staging| queue.restage(staging, true))
         }
     }
 
+    fn messages(&self, queue: Queue) -> Script {
+        let (rank, is_pair) = (self.communicator.rank(), self.flight.circle.peer.is_some());
+        // The lower rank is the first of a pair's clique.
+        let renumber = |peer| {
+            if is_pair {
+                usize::from(peer > rank)
+            } else {
+                peer
+            }
+        };
+        Script::messages(
+            self.calls.iter().map(|call| -> &Call { call }),
+            queue,
+            renumber,
+        )
+    }
+
     /// # Safety
     /// The call's tensors must be dense, and valid until the stream is past this.
     unsafe fn transfer(&self, runner: &mut Runner<'_, '_>, queue: Queue) -> Result<()> {
-        let Self {
-            call,
-            flight,
-            communicator,
-            ..
-        } = self;
+        let (call, flight, communicator) = (&self.calls[0], &self.flight, &self.communicator);
         if flight.line.ring.get().is_none() {
             let _ = flight.line.ring.set(
                 queue
                     .accelerator
                     .rings
-                    .take(queue, flight.peer().is_some())?,
+                    .take(queue, flight.circle.peer.is_some())?,
             );
         }
         let ring = flight.line.ring.get().expect("just set");
         let cargo = Cargo::new(
             call,
-            self.rows(call),
+            self.rows(),
             communicator.rank(),
             communicator.size(),
             ring,

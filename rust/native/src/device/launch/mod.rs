@@ -1,27 +1,42 @@
-//! The half of a call that puts its work on a stream: who runs it, when, and how it fails.
+//! The half of a call that puts its work on a stream, and how it waits and fails.
 
 mod enqueue;
+mod start;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
 use alcoll_core::{
-    Call, Communicator, Error, ErrorKind, Interrupt, Kind, Result, Shape, Staging, Tensors, Ticket,
-    UNASKED_BYTES, Waited, panic_text,
+    Communicator, Error, ErrorKind, Interrupt, Result, Shape, Tensors, Ticket, Waited, lock,
+    panic_text,
 };
 
+use super::call::Calls;
 use super::flight::{Flight, Stage};
+use super::pair::Position;
 use super::queue::{Event, Memory};
 use super::request::poll_until;
-use super::route::Route;
 use super::{Manner, Queue, Request};
-
-/// A larger host transfer may wait for the host before all of it is on the stream.
-const PROMPT_TRANSFER: usize = 16 << 20;
 
 /// Makes the dense results of an exchange, ready on the caller's stream, once their shapes are known.
 pub type Allocator<'a> = &'a mut (dyn FnMut(Vec<Shape>) -> Result<Tensors> + Send);
+
+/// Gives that many bytes of a framework's memory, ready on the caller's stream and aligned to 256
+/// bytes. They must stay valid for as long as the call's tensors.
+pub type Scratch<'a> = &'a mut (dyn FnMut(usize) -> Result<*mut u8> + Send);
+
+/// What the thread that makes a call can do for its launch.
+#[allow(missing_docs)]
+pub struct Caller<'a> {
+    pub allocate: Allocator<'a>,
+    /// Without it, scratch memory comes from the plugin's pool.
+    pub scratch: Option<Scratch<'a>>,
+    pub interrupt: Interrupt<'a>,
+}
+
+/// Who runs a launch: its caller, or else a helper thread.
+type Runner<'a, 'b> = Option<&'a mut Caller<'b>>;
 
 /// A call that has its turn. Unless it is started, it ends its communicator.
 #[must_use]
@@ -29,8 +44,10 @@ pub struct Launch {
     communicator: Arc<Communicator>,
     flight: Arc<Flight>,
     request: Arc<Request>,
-    call: Box<Call>,
+    calls: Calls,
     ticket: Ticket,
+    /// A message's place in its pair.
+    position: Option<Position>,
     user: Queue,
     manner: Manner,
     is_capturing: bool,
@@ -44,18 +61,12 @@ pub struct Launch {
     is_stranded: bool,
 }
 
-/// Who runs a launch.
-enum Runner<'a, 'b> {
-    Caller(Allocator<'a>, Interrupt<'b>),
-    Helper,
-}
-
 impl Launch {
     pub(super) fn new(
         communicator: &Arc<Communicator>,
         flight: Arc<Flight>,
-        call: Box<Call>,
-        ticket: Ticket,
+        calls: Calls,
+        (ticket, position): (Ticket, Option<Position>),
         user: Queue,
         manner: Manner,
         is_capturing: bool,
@@ -64,8 +75,9 @@ impl Launch {
             request: Arc::new(Request::new(communicator, flight.progress.clone())),
             communicator: communicator.clone(),
             flight,
-            call,
+            calls,
             ticket,
+            position,
             user,
             manner,
             is_capturing,
@@ -76,115 +88,10 @@ impl Launch {
         }
     }
 
-    /// How the call fares. Its tensors must stay valid until this [is released](Request::is_released),
-    /// even if [`start`](Self::start) fails.
+    /// How the call fares. Even if [`start`](Self::start) fails, its tensors must stay valid until
+    /// this [is released](Request::is_released), or be freed in the order of a stream that has joined it.
     pub fn request(&self) -> Arc<Request> {
         self.request.clone()
-    }
-
-    /// Launches the call, or leaves that to a helper thread if it runs aside and would have to wait.
-    /// An exchange that is in order gets results from `allocate`; one aside keeps them in its request.
-    pub fn start(mut self, allocate: Allocator<'_>, interrupt: Interrupt<'_>) -> Result<()> {
-        let (request, communicator, line) = (
-            self.request(),
-            self.communicator.clone(),
-            self.flight.line.clone(),
-        );
-        let (user, bytes, is_in_order) =
-            (self.user, self.call.bytes(), self.manner == Manner::InOrder);
-        // As on the host, two ranks that both send first must not block each other.
-        let is_buffered = is_in_order
-            && matches!(self.call.kind, Kind::Send { .. })
-            && bytes <= UNASKED_BYTES
-            && !self.is_capturing;
-        let mut steps = |interrupt: Interrupt<'_>| {
-            if is_buffered {
-                line.make_room(bytes)
-                    .iter()
-                    .try_for_each(|send| send.join_in_call(user, interrupt))?;
-                line.note_snapshot(bytes, request.clone());
-                self.manner = Manner::Aside;
-            }
-            if is_buffered || self.manner == (Manner::BeforeReceive { overlaps: true }) {
-                self.take_snapshot()?;
-            }
-            let stays = self.is_capturing || self.manner == Manner::InOrder || self.is_prompt();
-            if !stays {
-                self.fork = Some(user.record()?);
-            }
-            Ok(stays)
-        };
-        let started = match steps(interrupt) {
-            Ok(true) => self.run(Runner::Caller(allocate, interrupt)),
-            Ok(false) => line.defer(self.ticket.number, self),
-            Err(error) => Err(self.give_up(error)),
-        };
-        started.inspect_err(|error| request.tell(error))?;
-        if is_in_order && !is_buffered {
-            return request
-                .join_in_call(user, interrupt)
-                .map_err(|error| communicator.end(error));
-        }
-        request.is_buffered.store(is_buffered, SeqCst);
-        request.progress.is_binding.fetch_or(is_buffered, SeqCst);
-        Ok(())
-    }
-
-    fn take_snapshot(&mut self) -> Result<()> {
-        let user = self.user;
-        if let Some(staging) = Staging::plan(
-            &mut self.call,
-            self.communicator.rank(),
-            true,
-            &mut |bytes| user.stand_in(bytes),
-        )? {
-            // SAFETY: the tensors are valid until the call is released, which follows this.
-            unsafe { user.restage(&staging, false) }?;
-            self.snapshot = staging.blocks;
-        }
-        Ok(())
-    }
-
-    /// Whether a library's message is the next of its pair.
-    fn is_next(&self) -> bool {
-        self.flight.circle.launched.load(SeqCst) == self.flight.number
-    }
-
-    /// A receive that runs aside stays off the device until its sender has made the call. Streams
-    /// share hardware queues, so it could otherwise hold up the very work that its sender needs.
-    fn is_due(&self) -> bool {
-        let Flight {
-            kind,
-            has_heard,
-            progress,
-            ..
-        } = &*self.flight;
-        let is_needed =
-            self.manner == Manner::InOrder || self.is_capturing || progress.is_wanted.load(SeqCst);
-        !matches!(kind, Kind::Recv { .. })
-            || has_heard.load(SeqCst)
-            || (is_needed && self.user.accelerator.runs_ahead())
-    }
-
-    fn is_cleared(&self) -> bool {
-        self.flight.runs_ahead.load(SeqCst) && self.flight.route().is_some()
-    }
-
-    /// Whether the launch needs nothing from another thread or rank.
-    fn is_prompt(&self) -> bool {
-        let is_ready = self.ticket.is_served()
-            && self.is_cleared()
-            && self.is_due()
-            && !self.call.kind.is_exchange();
-        is_ready
-            && match self.flight.route() {
-                _ if !self.user.accelerator.runs_ahead() => false,
-                Some(Route::Library(_)) => {
-                    self.is_next() && self.flight.circle.is_familiar(self.call.fingerprint())
-                }
-                Some(Route::Transfer) => self.call.bytes() <= PROMPT_TRANSFER,
-                _ => true,
-            }
     }
 
     /// Whether all earlier calls of the line are launched, or none will be.
@@ -194,7 +101,7 @@ impl Launch {
 
     pub(super) fn run_as_helper(self) {
         // The request has the error.
-        let _ = self.run(Runner::Helper);
+        let _ = self.run(None);
     }
 
     fn run(mut self, mut runner: Runner<'_, '_>) -> Result<()> {
@@ -204,15 +111,14 @@ impl Launch {
         outcome.map_err(|error| self.give_up(error))
     }
 
-    /// Only a mismatch that came to light before anything moved leaves the communicator usable.
+    /// Only a mismatch of collectives, which comes before their launch, leaves the communicator usable.
     #[cold]
     fn give_up(&self, error: Error) -> Error {
-        let is_clean = error.is_harmless() && !self.flight.runs_ahead.load(SeqCst);
         self.flight
             .line
             .is_broken
             .fetch_or(error.kind() == ErrorKind::Backend, SeqCst);
-        if !is_clean && self.communicator.failure().is_none() {
+        if !error.is_harmless() && self.communicator.failure().is_none() {
             self.communicator.end(error.clone());
         }
         self.flight.progress.spoiled.get_or_init(|| error).clone()
@@ -233,8 +139,8 @@ impl Launch {
         is_there: impl FnMut() -> Result<bool>,
     ) -> Result<()> {
         let interrupt: Interrupt<'_> = match runner {
-            Runner::Caller(_, interrupt) => interrupt,
-            Runner::Helper => &mut || false,
+            Some(caller) => caller.interrupt,
+            None => &mut || false,
         };
         match poll_until(None, interrupt, is_there)? {
             Waited::Done => Ok(()),
@@ -251,30 +157,60 @@ impl Launch {
         })
     }
 
-    /// Waits for what a host program brings about. A caller runs the programs itself meanwhile.
+    /// Waits for what the call's program brings about. A caller runs the programs itself meanwhile.
     fn wait_for_host(
         &self,
         runner: &mut Runner<'_, '_>,
         is_there: &dyn Fn() -> bool,
     ) -> Result<()> {
-        if let (Runner::Caller(_, interrupt), Some(program)) =
-            (&mut *runner, self.flight.progress.request.get())
+        if let (Some(caller), Some(programs)) = (&mut *runner, self.flight.progress.programs.get())
             && !is_there()
-            && program.wait_for(is_there, interrupt) == Waited::Interrupted
+            && programs[0].wait_for(is_there, caller.interrupt) == Waited::Interrupted
         {
             return Err(self.communicator.interrupt());
         }
         self.wait(runner, || Ok(is_there()))
     }
+
+    /// Device memory for work on `queue`. A framework's cache comes first, since it may hold all
+    /// that the device has.
+    fn stand_in(
+        runner: &mut Runner<'_, '_>,
+        user: Queue,
+        queue: Queue,
+        bytes: usize,
+    ) -> Result<(Memory, *mut u8)> {
+        let Some(Caller {
+            scratch: Some(scratch),
+            ..
+        }) = runner.as_deref_mut().filter(|_| bytes > 0)
+        else {
+            return queue.stand_in(bytes);
+        };
+        let data = scratch(bytes)?;
+        queue.follow(user)?;
+        Ok((Memory::borrowed(queue, data), data))
+    }
 }
 
 impl Drop for Launch {
     fn drop(&mut self) {
-        if self.flight.progress.stage() != Stage::Pending
-            || !self.user.accelerator.process.is_current()
-        {
+        if !self.user.accelerator.process.is_current() {
             return;
         }
+        if self.flight.progress.stage() == Stage::Pending {
+            self.abandon();
+        }
+        // Only now, so that no later message overtakes one that has failed.
+        if let Some(position) = self.position {
+            lock(&self.flight.circle.order).retire(position);
+        }
+    }
+}
+
+impl Launch {
+    #[cold]
+    fn abandon(&mut self) {
         if self.flight.progress.error().is_none() {
             self.give_up(Error::new(
                 ErrorKind::Backend,
@@ -283,6 +219,8 @@ impl Drop for Launch {
         }
         if self.fork.is_some() && self.follow_fork().is_ok() {
             self.used = Some(self.flight.line.queue);
+        } else if !self.snapshot.is_empty() {
+            self.used.get_or_insert(self.user);
         }
         if self.is_stranded {
             return self.flight.progress.advance(Stage::Stranded);

@@ -20,6 +20,9 @@ use crate::plugin::invoke;
 
 type Operations = SmallVec<[Operation; 1]>;
 
+/// Gives scratch memory of that size, and its address.
+type Allocate<'a> = &'a mut dyn FnMut(usize) -> Result<(Memory, *mut u8)>;
+
 enum Step {
     Copy(Vec<Segment>),
     Fold(abi::Fold),
@@ -37,27 +40,29 @@ pub struct Script {
 }
 
 impl Script {
-    /// A message is between the two ranks of its own clique, whatever `rank` and `size` are.
-    pub fn new(
-        call: &Call,
-        rows: Option<Rows<'_>>,
-        queue: Queue,
-        rank: usize,
-        size: usize,
-    ) -> Result<Self> {
-        let mut script = Self {
+    fn new(queue: Queue, rank: usize, size: usize) -> Self {
+        Self {
             queue,
             rank,
             size,
             steps: SmallVec::new(),
             scratch: Vec::new(),
-        };
+        }
+    }
+
+    pub fn collective(
+        call: &Call,
+        rows: Option<Rows<'_>>,
+        queue: Queue,
+        (rank, size): (usize, usize),
+        allocate: Allocate<'_>,
+    ) -> Result<Self> {
+        let mut script = Self::new(queue, rank, size);
         match (call.kind, rows) {
-            (Kind::Send { .. } | Kind::Recv { .. }, _) => script.message(call),
             _ if size == 1 => script.alone(call),
             (Kind::Broadcast { root }, _) => script.broadcast(call, root),
             (_, Some(rows)) => script.exchange(rows),
-            _ => script.reduce(call)?,
+            _ => script.reduce(call, allocate)?,
         }
         Ok(script)
     }
@@ -146,8 +151,8 @@ impl Script {
             .push(Step::Copy(segments.into_iter().filter(needed).collect()));
     }
 
-    fn scratch(&mut self, bytes: usize) -> Result<*mut u8> {
-        let (memory, data) = self.queue.stand_in(bytes)?;
+    fn scratch(&mut self, bytes: usize, allocate: Allocate<'_>) -> Result<*mut u8> {
+        let (memory, data) = allocate(bytes)?;
         self.scratch.push(memory);
         Ok(data)
     }

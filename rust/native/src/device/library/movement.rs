@@ -6,6 +6,8 @@ use alcoll_core::{Call, DType, Kind, Tensor};
 
 use super::{Operations, Script};
 use crate::abi;
+use crate::device::Queue;
+use crate::device::party::address;
 use crate::device::queue::segment;
 use crate::device::rows::Rows;
 
@@ -30,15 +32,27 @@ impl Script {
         self.copy(copies);
     }
 
-    /// The sender is rank 0 of the pair.
-    pub(super) fn message(&mut self, call: &Call) {
-        let half = |tensor: &Tensor| match call.kind {
-            Kind::Send { .. } => {
-                self.operation(abi::SEND, tensor.data(), null_mut(), tensor.bytes(), 1)
-            }
-            _ => self.operation(abi::RECEIVE, null(), tensor.data(), tensor.bytes(), 0),
-        };
-        self.collectives(call.subject().iter().map(half).collect());
+    /// Sends and receives as one group. `renumber` gives a peer's rank in the clique.
+    pub fn messages<'a>(
+        calls: impl Iterator<Item = &'a Call>,
+        queue: Queue,
+        renumber: impl Fn(usize) -> usize,
+    ) -> Self {
+        // Only collectives need a rank and a size.
+        let (mut script, mut operations) = (Self::new(queue, 0, 0), Operations::new());
+        for call in calls {
+            let (peer, sends) = address(call.kind).expect("a message");
+            operations.extend(call.subject().iter().map(|tensor| {
+                let (kind, input, output) = if sends {
+                    (abi::SEND, tensor.data(), null_mut())
+                } else {
+                    (abi::RECEIVE, null_mut(), tensor.data())
+                };
+                script.operation(kind, input, output, tensor.bytes(), renumber(peer))
+            }));
+        }
+        script.group(operations);
+        script
     }
 
     pub(super) fn broadcast(&mut self, call: &Call, root: usize) {

@@ -1,31 +1,29 @@
-//! Scripts that reduce, with the results of the host.
+//! Scripts that reduce. None sends a message, which would connect every pair of ranks.
 //!
-//! The library reduces what it computes as the host does. For the rest there are two ways:
+//! The library reduces what it can, in place and with no scratch. For the rest there are two ways:
 //!
-//! - *Folding.* Each rank receives one slice from every other and reduces it with our kernel, in
-//!   rank order. That moves as many bytes as a ring, and gives the host's bits.
-//! - *Scaling.* Ranks that all talk to each other make poor use of a network, so larger jobs turn
-//!   sums and means of floats into the library's own sum of float32 or float64.
+//! - *Folding.* Each rank gathers every input, a window at a time, and reduces them with our kernel
+//!   in rank order. That gives the host's bits, and on p ranks moves p/2 times the bytes of a ring.
+//! - *Scaling.* Sums and means of floats become the library's sum of float32 or float64, which
+//!   moves fewer bytes from five ranks on.
 
 use std::ops::Range;
-use std::ptr::{null, null_mut};
+use std::ptr::null_mut;
 
+use alcoll_core::schedule::Algorithm;
 use alcoll_core::{Buffer, Call, DType, Device, Kind, Op, Result, bytes_of, share};
 use smallvec::smallvec;
 
-use super::{Operations, Script, Step, contiguous};
+use super::{Allocate, Operations, Script, Step, contiguous};
 use crate::abi::{self, Operation};
 use crate::clique::native_type;
-use crate::device::queue::segment;
 use crate::device::rows::{Alike, whole};
 use crate::oneccl::is_uniform;
 
-/// How much of a tensor goes through scratch memory at a time.
+/// How much of the inputs goes through scratch memory at a time.
 const WINDOW: usize = 32 << 20;
-/// Up to this size of all inputs together, every rank folds all of them: one operation, not two.
-const GATHERED: usize = 1 << 20;
-/// The most ranks that fold where they could scale, as many as one host usually has.
-const FOLDING_RANKS: usize = 8;
+/// The most ranks that fold where they could scale.
+const FOLDING_RANKS: usize = 4;
 
 type Reduction = (DType, Op);
 
@@ -44,58 +42,120 @@ fn windows(len: usize, step: usize) -> impl Iterator<Item = Range<usize>> {
         .map(move |start| start..len.min(start + step))
 }
 
-/// As much of `range` as `stream` has.
-fn clip(stream: &Buffer, range: &Range<usize>) -> Range<usize> {
-    range.start.min(stream.len())..range.end.min(stream.len())
+fn overlap(a: &Range<usize>, b: &Range<usize>) -> Range<usize> {
+    let start = a.start.max(b.start);
+    start..a.end.min(b.end).max(start)
+}
+
+/// The tensors of one dtype as one stream of bytes.
+struct Streams {
+    input: Buffer,
+    /// The part of the input whose result each rank gets; empty if all get the whole.
+    shares: Vec<Range<usize>>,
+    /// The part whose result goes to `output`.
+    own: Range<usize>,
+    output: Buffer,
+}
+
+impl Streams {
+    fn new(kind: Kind, alike: &Alike<'_>, rank: usize, size: usize) -> Self {
+        let (mut input, output) = (
+            whole(alike.inputs.iter().copied()),
+            whole(alike.outputs.iter().copied()),
+        );
+        let mut shares = Vec::new();
+        if let Kind::ReduceScatter { .. } = kind {
+            let mut joined = Buffer::default();
+            for share in alike.shares(size) {
+                shares.push(joined.len()..joined.len() + share.len());
+                for piece in share.pieces() {
+                    // SAFETY: the piece lies in an input. Only the device is ever given its address.
+                    unsafe { joined.push(piece.data, piece.len, DType::UInt8) };
+                }
+            }
+            // A lone tensor has its shares in that order already, and in one piece.
+            if alike.inputs.len() > 1 {
+                input = joined;
+            }
+        }
+        let own = shares.get(rank).cloned().unwrap_or(0..output.len());
+        Self {
+            input,
+            shares,
+            own,
+            output,
+        }
+    }
+
+    /// The part of a window that this rank keeps: where it starts there, and its place in the output.
+    fn kept(&self, window: &Range<usize>) -> (usize, Range<usize>) {
+        let part = overlap(window, &self.own);
+        let start = part.start - self.own.start;
+        (part.start - window.start, start..start + part.len())
+    }
 }
 
 impl Script {
-    pub(super) fn reduce(&mut self, call: &Call) -> Result<()> {
+    pub(super) fn reduce(&mut self, call: &Call, allocate: Allocate<'_>) -> Result<()> {
         let op = call.kind.op().expect("a reduction");
-        let scatters = matches!(call.kind, Kind::ReduceScatter { .. });
-        let mut operations = Operations::new();
+        let is_ordered = call.algorithm == Some(Algorithm::RankOrder);
+        let (mut operations, mut corrections) = (Operations::new(), Vec::new());
         for alike in Alike::sort(call) {
-            let reduction = (alike.dtype, op);
-            if let Some(dtype) = self.native(&alike, op) {
+            if let Some(dtype) = self.native(&alike, op).filter(|_| !is_ordered) {
                 self.natively(call.kind, &alike, (dtype, op), &mut operations);
+                if op == Op::Avg && !self.size.is_power_of_two() {
+                    corrections.extend(alike.outputs.iter().map(|output| {
+                        scale(
+                            output.data(),
+                            output.data(),
+                            output.bytes() / dtype.size(),
+                            [dtype; 2],
+                            self.remainder(),
+                            1.0,
+                        )
+                    }));
+                }
                 continue;
             }
-            let inputs = if scatters {
-                alike.shares(self.size)
-            } else {
-                vec![whole(alike.inputs.iter().copied())]
-            };
-            let output = whole(alike.outputs.iter().copied());
+            let streams = Streams::new(call.kind, &alike, self.rank, self.size);
             let is_additive = lanes(alike.dtype).is_float() && matches!(op, Op::Sum | Op::Avg);
-            match &inputs[..] {
-                [first, ..] if first.is_empty() => (),
-                _ if is_additive && self.size > FOLDING_RANKS => {
-                    self.by_scaling(&inputs, &output, reduction)?
-                }
-                [input] => self.fold_everywhere(input, &output, reduction)?,
-                _ => self.fold_shares(&inputs, &output, reduction)?,
+            if streams.input.is_empty() {
+                continue;
+            } else if is_additive && self.size > FOLDING_RANKS && !is_ordered {
+                self.by_scaling(&streams, (alike.dtype, op), allocate)?;
+            } else {
+                self.by_folding(&streams, (alike.dtype, op), allocate)?;
             }
         }
         self.collectives(operations);
+        self.steps.extend(corrections);
         Ok(())
     }
 
-    /// The library's type for a reduction that it computes as the host does.
+    /// A mean's inputs are divided by a power of two, which rounds only the smallest numbers and
+    /// keeps their sum finite. This is the divisor that is left for the sum.
+    fn remainder(&self) -> f64 {
+        self.size as f64 / self.size.next_power_of_two() as f64
+    }
+
+    /// The type in which the library does a reduction.
     fn native(&self, alike: &Alike<'_>, op: Op) -> Option<DType> {
         let dtype = alike.dtype;
-        // NCCL rounds 16-bit floats after each addition, which is right for just one.
-        let is_nccl = matches!(self.queue.accelerator.device, Device::Cuda(_));
-        let rounds_once = is_nccl && self.size == 2 && dtype.is_float() && op == Op::Sum;
-        let suits = |&dtype: &DType| {
-            is_nccl
-                || alike
+        if !matches!(self.queue.accelerator.device, Device::Cuda(_)) {
+            let suits = |&dtype: &DType| {
+                alike
                     .inputs
                     .iter()
                     .all(|input| is_uniform(dtype, input.bytes()))
-        };
-        native_type(dtype, op)
-            .or(rounds_once.then_some(dtype))
-            .filter(suits)
+            };
+            return native_type(dtype, op).filter(suits);
+        }
+        match (lanes(dtype), op) {
+            // Small values would vanish in the division that comes first.
+            (DType::Float16, Op::Avg) => None,
+            (lane, Op::Sum | Op::Avg) if lane.is_float() => Some(lane),
+            _ => native_type(dtype, op),
+        }
     }
 
     fn reducing(
@@ -178,141 +238,50 @@ impl Script {
         }
     }
 
-    /// Sends `parts[r]` to rank r, and folds what arrives, `stride` apart, into `output`.
-    fn trade(
+    fn by_folding(
         &mut self,
-        parts: &[(*mut u8, usize)],
-        arrivals: *mut u8,
-        stride: usize,
-        output: *mut u8,
+        streams: &Streams,
         reduction: Reduction,
-    ) {
-        let (own, bytes) = parts[self.rank];
-        let arrival = |from: usize| arrivals.wrapping_add(from * stride);
-        self.copy([segment(own, arrival(self.rank), bytes)]);
-        let others = parts
-            .iter()
-            .enumerate()
-            .filter(|&(peer, _)| peer != self.rank);
-        let both = |(peer, &(data, len)): (usize, &(*mut u8, usize))| {
-            [
-                self.operation(abi::SEND, data, null_mut(), len, peer),
-                self.operation(abi::RECEIVE, null(), arrival(peer), bytes, peer),
-            ]
-        };
-        self.group(others.flat_map(both).collect());
-        self.fold(arrivals, stride, self.size, output, bytes, reduction);
-    }
-
-    /// An allreduce. Off the root of a reduce, `output` is empty.
-    fn fold_everywhere(
-        &mut self,
-        input: &Buffer,
-        output: &Buffer,
-        reduction: Reduction,
+        allocate: Allocate<'_>,
     ) -> Result<()> {
-        let size = self.size;
-        let gathers = size == 2 || input.len() * size <= GATHERED;
-        let slice_of = |bytes: usize| {
-            if gathers {
-                bytes
-            } else {
-                bytes.div_ceil(size).next_multiple_of(16)
-            }
-        };
-        let most = input.len().min(WINDOW);
-        let arrivals = self.scratch(size * slice_of(most))?;
-        let spare = self.scratch(if gathers { most } else { size * slice_of(most) })?;
-        for window in windows(input.len(), WINDOW) {
-            let (source, slice) = (
-                self.join_pieces(input, window.clone(), spare),
-                slice_of(window.len()),
+        let Streams { input, output, .. } = streams;
+        let step = (WINDOW / self.size).min(input.len()).next_multiple_of(16);
+        let arrivals = self.scratch(self.size * step, allocate)?;
+        for window in windows(input.len(), step) {
+            let stride = window.len();
+            let source = self.join_pieces(
+                input,
+                window.clone(),
+                arrivals.wrapping_add(self.rank * stride),
             );
-            // The slices of an uneven window reach beyond it.
-            let fits = gathers || size * slice == window.len();
-            let target = contiguous(output, window.clone())
-                .filter(|_| fits)
-                .unwrap_or(spare);
-            if gathers {
-                self.group(smallvec![self.operation(
-                    abi::ALLGATHER,
-                    source,
-                    arrivals,
-                    slice,
-                    0
-                )]);
-                self.fold(arrivals, slice, size, target, slice, reduction);
-            } else {
-                let part = |rank: usize| {
-                    (
-                        source.wrapping_add(rank * slice),
-                        window.len().saturating_sub(rank * slice).min(slice),
-                    )
-                };
-                let own = target.wrapping_add(self.rank * slice);
-                self.trade(
-                    &(0..size).map(part).collect::<Vec<_>>(),
-                    arrivals,
-                    slice,
-                    own,
-                    reduction,
-                );
-                self.group(smallvec![self.operation(
-                    abi::ALLGATHER,
-                    own,
-                    target,
-                    slice,
-                    0
-                )]);
-            }
-            self.fill_pieces(output, window, target);
-        }
-        Ok(())
-    }
-
-    /// How much of each of `inputs` a window takes.
-    fn step(inputs: &[Buffer]) -> usize {
-        (WINDOW / inputs.len())
-            .min(inputs[0].len())
-            .next_multiple_of(16)
-    }
-
-    /// A reduce-scatter.
-    fn fold_shares(
-        &mut self,
-        inputs: &[Buffer],
-        output: &Buffer,
-        reduction: Reduction,
-    ) -> Result<()> {
-        let step = Self::step(inputs);
-        let (arrivals, spare) = (
-            self.scratch(self.size * step)?,
-            self.scratch(self.size * step)?,
-        );
-        for window in windows(inputs[0].len(), step) {
-            let mut parts = Vec::new();
-            for (rank, input) in inputs.iter().enumerate() {
-                let range = clip(input, &window);
-                parts.push((
-                    self.join_pieces(input, range.clone(), spare.wrapping_add(rank * step)),
-                    range.len(),
-                ));
-            }
-            let range = clip(output, &window);
-            let target = contiguous(output, range.clone()).unwrap_or(spare);
-            self.trade(&parts, arrivals, step, target, reduction);
+            self.group(smallvec![self.operation(
+                abi::ALLGATHER,
+                source,
+                arrivals,
+                stride,
+                0
+            )]);
+            let (offset, range) = streams.kept(&window);
+            let first = arrivals.wrapping_add(offset);
+            let target = contiguous(output, range.clone()).unwrap_or(first);
+            self.fold(first, stride, self.size, target, range.len(), reduction);
             self.fill_pieces(output, range, target);
         }
         Ok(())
     }
 
-    /// An allreduce of one input, or a reduce-scatter of one for each rank.
     fn by_scaling(
         &mut self,
-        inputs: &[Buffer],
-        output: &Buffer,
+        streams: &Streams,
         (dtype, op): Reduction,
+        allocate: Allocate<'_>,
     ) -> Result<()> {
+        let Streams {
+            input,
+            output,
+            shares,
+            ..
+        } = streams;
         let narrow = lanes(dtype);
         let wide = if narrow == DType::Float64 {
             narrow
@@ -320,71 +289,80 @@ impl Script {
             DType::Float32
         };
         let widened = |bytes: usize| bytes / narrow.size() * wide.size();
-        // A power of two rounds only the smallest numbers, and keeps the sum of a mean finite.
-        let (headroom, ranks) = match op {
-            Op::Avg => (self.size.next_power_of_two() as f64, self.size as f64),
+        let (factor, divisor) = match op {
+            Op::Avg => (1.0 / self.size.next_power_of_two() as f64, self.remainder()),
             _ => (1.0, 1.0),
         };
-        let scale = |input: *mut u8,
-                     output: *mut u8,
-                     bytes: usize,
-                     [input_type, output_type]: [DType; 2],
-                     divisor,
-                     factor| {
-            Step::Scale(abi::Scale {
-                input: input.cast_const().cast(),
-                output: output.cast(),
-                count: (bytes / narrow.size()) as u64,
-                divisor,
-                factor,
-                input_type: input_type as i32,
-                output_type: output_type as i32,
-            })
-        };
-        let step = Self::step(inputs);
-        let sums = self.scratch(inputs.len() * widened(step))?;
-        for window in windows(inputs[0].len(), step) {
-            // Shorter shares leave a gap, whose sums nobody reads.
-            let stride = widened(window.len());
-            let at = |area: usize, offset: usize| {
-                sums.wrapping_add(area * stride + widened(offset - window.start))
-            };
-            for (area, input) in inputs.iter().enumerate() {
-                for (_, piece) in input.within(window.clone()) {
-                    self.steps.push(scale(
-                        piece.data,
-                        at(area, piece.offset),
-                        piece.len,
-                        [narrow, wide],
-                        1.0,
-                        1.0 / headroom,
-                    ));
-                }
-            }
-            let (kind, own) = if inputs.len() == 1 {
-                (abi::ALLREDUCE, 0)
-            } else {
-                (abi::REDUCE_SCATTER, self.rank)
-            };
-            self.group(smallvec![self.reducing(
-                kind,
-                sums,
-                at(own, window.start),
-                stride,
-                0,
-                (wide, Op::Sum)
-            )]);
-            for (_, piece) in output.within(window.clone()) {
+        let sums = self.scratch(widened(input.len().min(WINDOW)), allocate)?;
+        for window in windows(input.len(), WINDOW) {
+            let at = |offset: usize| sums.wrapping_add(widened(offset - window.start));
+            for (_, piece) in input.within(window.clone()) {
+                let count = piece.len / narrow.size();
                 self.steps.push(scale(
-                    at(own, piece.offset),
                     piece.data,
-                    piece.len,
+                    at(piece.offset),
+                    count,
+                    [narrow, wide],
+                    1.0,
+                    factor,
+                ));
+            }
+            let sum = |kind, part: Range<usize>, root| {
+                self.reducing(
+                    kind,
+                    at(part.start),
+                    at(part.start),
+                    widened(part.len()),
+                    root,
+                    (wide, Op::Sum),
+                )
+            };
+            let parts = shares
+                .iter()
+                .map(|share| overlap(&window, share))
+                .enumerate();
+            self.collectives(if shares.is_empty() {
+                smallvec![sum(abi::ALLREDUCE, window.clone(), 0)]
+            } else {
+                let parts = parts.filter(|(_, part)| !part.is_empty());
+                parts
+                    .map(|(root, part)| sum(abi::REDUCE, part, root))
+                    .collect()
+            });
+            for (_, piece) in output.within(streams.kept(&window).1) {
+                let (source, count) = (
+                    at(streams.own.start + piece.offset),
+                    piece.len / narrow.size(),
+                );
+                self.steps.push(scale(
+                    source,
+                    piece.data,
+                    count,
                     [wide, narrow],
-                    ranks / headroom,
+                    divisor,
                     1.0,
                 ));
             }
         }
         Ok(())
     }
+}
+
+fn scale(
+    input: *mut u8,
+    output: *mut u8,
+    count: usize,
+    [input_type, output_type]: [DType; 2],
+    divisor: f64,
+    factor: f64,
+) -> Step {
+    Step::Scale(abi::Scale {
+        input: input.cast_const().cast(),
+        output: output.cast(),
+        count: count as u64,
+        divisor,
+        factor,
+        input_type: input_type as i32,
+        output_type: output_type as i32,
+    })
 }
