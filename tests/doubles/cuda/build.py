@@ -18,9 +18,9 @@ NATIVE = ROOT / "rust/native"
 CACHE = ROOT / "target/doubles"
 
 LIBRARIES = {
-    "libcuda.so.1": ["driver", "streams", "memory", "producer"],
+    "libcuda.so.1": ["driver", "streams", "memory", "counters", "producer"],
     "libcudart.so.13": ["runtime", "kernels", "bodies"],
-    "libnccl.so.2": ["nccl", "transfers", "arithmetic"],
+    "libnccl.so.2": ["nccl", "groups", "rules", "connections", "transfers", "arithmetic"],
 }
 FLAGS = ["-std=c++20", "-O1", "-fPIC", "-Wall", "-fno-strict-aliasing", "-ffp-contract=off"]
 # Turns each load and store into a call of kernels.cpp. No sanitizer's runtime is linked.

@@ -1,14 +1,16 @@
 """Direct calls of the double's cudart and NCCL, for the tests of the double itself."""
 
+import contextlib
 import ctypes
 import time
 from ctypes import byref, c_int, c_size_t, c_void_p
 
-from doubles.cuda.control import cudart, current_device, made, nccl
+from doubles.cuda.control import cudart, current_device, made, nccl, on_device
 
 SUCCESS, INVALID_USAGE, REMOTE_ERROR, IN_PROGRESS = 0, 5, 6, 7
 TYPES = {"uint8": 1, "int32": 2, "float16": 6, "float32": 7, "bfloat16": 9}
 OPS = {"sum": 0, "prod": 1, "max": 2, "min": 3, "avg": 4}
+HOST_IMMEDIATE = 1
 
 
 def allocate(stream, nbytes=64):
@@ -57,6 +59,19 @@ def join(size=1, rank=0, token=None):
     return comm
 
 
+def join_blocking(size=1, rank=0, token=None):
+    return made(nccl.ncclCommInitRank, size, token or unique_id(), rank)
+
+
+def join_all(size):
+    """Every rank of a non-blocking communicator, each on the device of its number."""
+    token, comms = unique_id(), []
+    for rank in range(size):
+        with on_device(rank):
+            comms.append(join(size, rank, token))
+    return list(map(settle, comms))
+
+
 def init_all(count):
     comms = (c_void_p * count)()
     assert nccl.ncclCommInitAll(comms, count, None) == SUCCESS, "ncclCommInitAll failed"
@@ -76,10 +91,42 @@ def settle(comm):
     return comm
 
 
-def allreduce(comm, stream, source, to, count=16, dtype="float32", op="sum"):
-    ends = c_void_p(source), c_void_p(to)
-    return nccl.ncclAllReduce(*ends, c_size_t(count), TYPES.get(dtype, 12), OPS[op], comm, stream)
+@contextlib.contextmanager
+def group():
+    nccl.ncclGroupStart()
+    yield
+    nccl.ncclGroupEnd()
 
 
-def send(comm, stream, source, peer, nbytes=64):
-    return nccl.ncclSend(c_void_p(source), c_size_t(nbytes), TYPES["uint8"], peer, comm, stream)
+def premultiplied_sum(comm, scalar):
+    """The operator for a NumPy scalar."""
+    op, kind = c_int(), TYPES[scalar.dtype.name]
+    nccl.ncclRedOpCreatePreMulSum(byref(op), scalar.tobytes(), kind, HOST_IMMEDIATE, comm)
+    return op
+
+
+def _reduction(function, comm, stream, source, to, count=16, dtype="float32", op="sum"):
+    ends, op = (c_void_p(source), c_void_p(to)), OPS[op] if isinstance(op, str) else op
+    return function(*ends, c_size_t(count), TYPES.get(dtype, 12), op, comm, stream)
+
+
+def allreduce(*arguments, **options):
+    return _reduction(nccl.ncclAllReduce, *arguments, **options)
+
+
+def reduce_scatter(*arguments, **options):
+    return _reduction(nccl.ncclReduceScatter, *arguments, **options)
+
+
+def send(comm, stream, source, peer, count=64, dtype="uint8"):
+    return nccl.ncclSend(c_void_p(source), c_size_t(count), TYPES[dtype], peer, comm, stream)
+
+
+def receive(comm, stream, to, peer, count=64, dtype="uint8"):
+    return nccl.ncclRecv(c_void_p(to), c_size_t(count), TYPES[dtype], peer, comm, stream)
+
+
+def free_bytes():
+    free, total = c_size_t(), c_size_t()
+    cudart.cudaMemGetInfo(byref(free), byref(total))
+    return free.value

@@ -5,6 +5,12 @@ import ctypes
 import functools
 import threading
 from ctypes import byref, c_size_t, c_void_p
+from typing import NamedTuple
+
+# Each byte of a result that NCCL would have got wrong.
+GARBAGE = 0x5A
+# The device memory of a communicator, and of each peer and direction that its messages connect.
+COMMUNICATOR_BYTES, CONNECTION_BYTES = 256 << 20, 32 << 20
 
 
 class Library:
@@ -23,7 +29,10 @@ class Library:
 
 driver = Library(
     "libcuda.so.1",
+    double_counter=ctypes.c_long,
+    double_device_bytes=c_size_t,
     double_hold=c_void_p,
+    double_peak_bytes=c_size_t,
     double_pinned_bytes=c_size_t,
     double_pool_bytes=c_size_t,
     producer_allocate=c_void_p,
@@ -67,7 +76,7 @@ def on_device(device):
 
 
 def devices_with_context():
-    return [device for device in range(32) if driver.double_has_context(device)]
+    return [device for device in range(128) if driver.double_has_context(device)]
 
 
 def mutate(fault):
@@ -79,9 +88,63 @@ def mutate(fault):
     driver.double_mutate(fault.encode())
 
 
+def _counter(name):
+    return driver.double_counter(name.encode())
+
+
 def nccl_calls(name):
-    """How often this process has called that function. Both kinds of init are "ncclCommInit"."""
-    return nccl.double_nccl_calls(name.encode())
+    """How often this process has called that function. Every kind of init is "ncclCommInit"."""
+    return _counter(name)
+
+
+def nccl_launches():
+    """Groups put on a stream or in a graph so far: one for each communicator in a group."""
+    return _counter("launches")
+
+
+def nccl_groups():
+    """Outermost groups that had work. A lone call is one."""
+    return _counter("groups")
+
+
+def nccl_threads():
+    """Threads that NCCL would have started: one for each non-blocking init, group or finalize."""
+    return _counter("threads")
+
+
+def nccl_communicators():
+    """Those that are neither destroyed nor aborted."""
+    return nccl.double_nccl_live()
+
+
+def nccl_connections():
+    """The pairs of peer and direction that are now connected for messages."""
+    return _counter("connections")
+
+
+def kernel_launches():
+    """Kernels other than NCCL's, so far. Copies are not kernels."""
+    return _counter("kernel launches")
+
+
+class Allocations(NamedTuple):
+    malloc: int
+    stream_ordered: int
+
+
+def allocations():
+    """The allocations of device memory through cudart so far. Those of `array` are not counted."""
+    return Allocations(_counter("cudaMalloc"), _counter("cudaMallocAsync"))
+
+
+def device_bytes():
+    """In use on all devices, NCCL's included. Stream-ordered calls count when they have run."""
+    return driver.double_device_bytes()
+
+
+def peak_device_bytes(reset=False):
+    """The most that `device_bytes` has been. `reset` then starts again from its present value."""
+    return driver.double_peak_bytes(reset)
 
 
 class Stream:

@@ -5,12 +5,14 @@
  */
 #pragma once
 
+#include <bitset>
 #include <cstddef>
 #include <cstdint>
 #include <cstdlib>
 #include <functional>
 #include <memory>
 #include <mutex>
+#include <set>
 #include <vector>
 
 struct CUstream_st;
@@ -28,11 +30,14 @@ using Lock = std::unique_lock<std::recursive_mutex>;
 long setting(const char *name, long otherwise);
 /* Whether a test has asked for this fault, to show that it would be caught. */
 bool mutated(const char *name);
+/* Adds to a number that tests read with double_counter. */
+void count(const char *name, long by = 1);
 /* Starts a thread that takes no asynchronous signal and is never joined. */
 void spawn(std::function<void()> body);
 
 /* Devices and contexts. */
-constexpr int MAX_DEVICES = 32;
+constexpr int MAX_DEVICES = 128;
+using Devices = std::bitset<MAX_DEVICES>;
 int device_count();
 int bus_of(int device);
 /* As in cudart, this gives a thread with no context that of device 0. */
@@ -58,7 +63,6 @@ uint64_t tick();
 struct Stream;
 struct Capture;
 using Work = std::function<void(Stream &)>;
-using Graph = std::vector<Work>;
 
 /* A point in a stream. */
 struct Marker {
@@ -67,6 +71,20 @@ struct Marker {
     std::shared_ptr<Capture> capture;
 };
 using Mark = std::shared_ptr<Marker>;
+
+/* Launches that run one at a time and in order, whichever streams they are on. */
+struct Sequence {
+    /* Whether CUDA promises the order. If not, a program that relies on it has a race. */
+    bool promised;
+    Mark last = nullptr;
+};
+using Sequences = std::set<std::shared_ptr<Sequence>>;
+
+struct Graph {
+    std::vector<Work> work;
+    /* A replay takes its place in these as a whole. */
+    Sequences sequences;
+};
 
 struct Stream {
     size_t id;
@@ -81,6 +99,7 @@ CUstream_st *create_stream(bool blocking);
 /* Default streams are those of the current device. */
 Stream &stream_of(CUstream_st *handle);
 void enqueue(Stream &stream, Work work);
+void enqueue_in(const Sequences &sequences, Stream &stream, Work work);
 /* Enqueues the work and waits for it. */
 void finish(Stream &stream, Work work);
 Mark record(Stream &stream);
@@ -105,7 +124,7 @@ constexpr int POISON = 0xCD;
 
 struct Pool {
     int device;
-    uint32_t peers = 0;
+    Devices peers = {};
 };
 
 struct Extent {
@@ -113,6 +132,11 @@ struct Extent {
     size_t bytes = 0;
     int device = PINNED;
 };
+
+constexpr size_t DEVICE_BYTES = size_t{16} << 30;
+/* Accounts for device memory that is taken, or with a negative number given back. */
+void charge(int device, ptrdiff_t bytes);
+size_t free_bytes(int device);
 
 bool is_device(const void *address);
 /* The allocation round an address, whether or not it is live. Empty for pageable memory. */

@@ -20,7 +20,7 @@ constexpr size_t THREADS = 3;
 struct Kernel {
     std::string name;
     const Body *body = nullptr;
-    uint32_t loaded = 0;
+    Devices loaded;
 };
 
 struct Configuration {
@@ -157,7 +157,7 @@ cudaError_t __cudaGetKernel(cudaKernel_t *kernel, const void *function) {
 
 cudaError_t cudaFuncGetAttributes(cudaFuncAttributes *attributes, const void *function) {
     const Lock lock(state);
-    kernel_at(function).loaded |= 1u << current_device();
+    kernel_at(function).loaded.set(current_device());
     *attributes = {};
     attributes->maxThreadsPerBlock = 1024;
     return cudaSuccess;
@@ -170,7 +170,7 @@ cudaError_t cudaLaunchKernel(const void *function, dim3 grid, dim3 block, void *
     const char *name = kernel.name.c_str();
     Stream &stream = stream_of(handle);
     REQUIRE(stream.device == current_device(), "%s is launched on another device's stream", name);
-    REQUIRE(kernel.loaded >> stream.device & 1,
+    REQUIRE(kernel.loaded[stream.device],
             "%s is loaded at its first launch, which can wait for every stream", name);
     REQUIRE(grid.x - 1 < INT32_MAX && block.x - 1 < 1024 && !shared &&
                 grid.y * grid.z * block.y * block.z == 1 && kernel.body->bytes <= 4096,
@@ -179,6 +179,7 @@ cudaError_t cudaLaunchKernel(const void *function, dim3 grid, dim3 block, void *
     __builtin_memcpy(words.data(), arguments[0], kernel.body->bytes);
     for (uint64_t &word : words)
         if (is_device(reinterpret_cast<void *>(word))) word += SHADOW;
+    count("kernel launches");
     enqueue(stream, [&kernel, words](Stream &on) { execute(on, kernel, words); });
     return cudaSuccess;
 }

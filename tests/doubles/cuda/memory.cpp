@@ -43,7 +43,7 @@ char *const arena = [] {
 /* No address is given out twice, so that a stale pointer never looks valid. */
 size_t used = PAGE;
 auto &allocations = *new std::map<const void *, Allocation>;
-uint32_t peers[MAX_DEVICES];
+Devices peers[MAX_DEVICES];
 size_t pinned_bytes, pool_bytes;
 
 Allocation *find(const void *address) {
@@ -126,6 +126,7 @@ void *allocate_now(int device, size_t bytes) {
     const Lock lock(state);
     char *start = reserve(device, bytes).start;
     std::memset(start + SHADOW, POISON, bytes);
+    charge(device, bytes);
     return start;
 }
 
@@ -143,6 +144,7 @@ void *allocate_on(Stream &stream, size_t bytes, Pool *pool) {
         memory.birth.stream = on.id;
         memory.birth.time = tick();
         pool_bytes += memory.bytes;
+        charge(memory.device, memory.bytes);
     });
     return memory.start;
 }
@@ -160,6 +162,7 @@ void free_on(Stream &stream, void *address) {
         note(on, *memory, 0, memory->bytes, WRITE, "cudaFreeAsync");
         memory->life = Allocation::FREED;
         if (memory->pool) pool_bytes -= memory->bytes;
+        charge(memory->device, -memory->bytes);
         if (!memory->in_graph) forget(*memory);
     };
     enqueue(mutated("early free") ? stream_of(create_stream(false)) : stream, release);
@@ -172,7 +175,7 @@ void set_vacant(void *address, bool vacant) {
 
 void enable_peer(int device, int peer) {
     const Lock lock(state);
-    peers[peer] |= 1u << device;
+    peers[peer].set(device);
 }
 
 /* As in CUDA, a pool's memory follows the pool's access and not cudaDeviceEnablePeerAccess. */
@@ -180,7 +183,7 @@ bool reaches(int device, const void *address) {
     const Lock lock(state);
     const Allocation *memory = find(address);
     if (!memory || memory->device == PINNED || memory->device == device) return memory;
-    return (memory->pool ? memory->pool->peers : peers[memory->device]) >> device & 1;
+    return (memory->pool ? memory->pool->peers : peers[memory->device])[device];
 }
 
 char *touch(Stream &stream, const void *address, size_t bytes, Use use, const char *who) {

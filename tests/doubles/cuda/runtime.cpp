@@ -21,14 +21,16 @@ struct CUgraphExec_st : CUgraph_st {};
 
 namespace {
 
-constexpr size_t DEVICE_BYTES = size_t{16} << 30;
-
 auto &events = *new std::set<cudaEvent_t>;
 thread_local cudaError_t last_error;
 
 cudaError_t fail(cudaError_t code) { return last_error = code; }
 
 bool exists(int device) { return device >= 0 && device < device_count(); }
+
+bool has_room(int device, size_t bytes) {
+    return bytes <= free_bytes(device) && !mutated("no memory");
+}
 
 CUevent_st &event_at(cudaEvent_t event) {
     REQUIRE(events.count(event), "%p is no event", event);
@@ -197,8 +199,8 @@ cudaError_t cudaGraphInstantiate(cudaGraphExec_t *ready, cudaGraph_t graph, unsi
 }
 
 cudaError_t cudaGraphLaunch(cudaGraphExec_t ready, cudaStream_t stream) {
-    enqueue(stream_of(stream), [graph = ready->work](Stream &on) {
-        for (const Work &work : *graph) work(on);
+    enqueue_in(ready->work->sequences, stream_of(stream), [graph = ready->work](Stream &on) {
+        for (const Work &work : graph->work) work(on);
     });
     return cudaSuccess;
 }
@@ -221,8 +223,13 @@ cudaError_t cudaHostGetDevicePointer(void **device, void *host, unsigned) {
 
 cudaError_t cudaMalloc(void **memory, size_t bytes) {
     forbid_in_capture("cudaMalloc");
-    if (bytes > DEVICE_BYTES || mutated("no memory")) return fail(cudaErrorMemoryAllocation);
+    if (!has_room(current_device(), bytes)) return fail(cudaErrorMemoryAllocation);
+    count("cudaMalloc");
     return *memory = bytes ? allocate_now(current_device(), bytes) : nullptr, cudaSuccess;
+}
+
+cudaError_t cudaMemGetInfo(size_t *free, size_t *total) {
+    return *free = free_bytes(current_device()), *total = DEVICE_BYTES, cudaSuccess;
 }
 
 cudaError_t cudaMemPoolCreate(cudaMemPool_t *pool, const cudaMemPoolProps *properties) {
@@ -242,7 +249,7 @@ cudaError_t cudaMemPoolSetAttribute(cudaMemPool_t, cudaMemPoolAttr, void *) { re
 cudaError_t cudaMemPoolSetAccess(cudaMemPool_t pool, const cudaMemAccessDesc *list, size_t count) {
     const Lock lock(state);
     if (!setting("DOUBLE_PEER_ACCESS", 1)) return fail(cudaErrorInvalidDevice);
-    for (size_t index = 0; index < count; ++index) pool->peers |= 1u << list[index].location.id;
+    for (size_t index = 0; index < count; ++index) pool->peers.set(list[index].location.id);
     return cudaSuccess;
 }
 
@@ -250,7 +257,8 @@ cudaError_t cudaMallocFromPoolAsync(void **memory, size_t bytes, cudaMemPool_t p
                                     cudaStream_t handle) {
     Stream &stream = own_stream(handle, "cudaMallocFromPoolAsync");
     if (!stream.capture) forbid_in_capture("cudaMallocFromPoolAsync");
-    if (bytes > DEVICE_BYTES || mutated("no memory")) return fail(cudaErrorMemoryAllocation);
+    if (!has_room(pool->device, bytes)) return fail(cudaErrorMemoryAllocation);
+    count("cudaMallocAsync");
     return *memory = bytes ? allocate_on(stream, bytes, pool) : nullptr, cudaSuccess;
 }
 

@@ -87,6 +87,11 @@ Work awaiting(const Mark &mark) {
     };
 }
 
+/* Waits too, but hides no race. */
+Work following(const Mark &mark) {
+    return [mark](Stream &) { synchronize(mark); };
+}
+
 } // namespace
 
 uint64_t tick() { return ++now; }
@@ -129,7 +134,7 @@ void enqueue(Stream &target, Work work) {
         const uint64_t time = tick();
         stream.captured.set(stream.id, time);
         stream.capture->last.set(stream.id, time);
-        return stream.capture->graph.push_back(std::move(work));
+        return stream.capture->graph.work.push_back(std::move(work));
     }
     REQUIRE(!is_barred(stream), "the legacy stream is used while a blocking stream is captured");
     for (CUstream_st *other : streams)
@@ -139,6 +144,19 @@ void enqueue(Stream &target, Work work) {
             push(stream, awaiting(mark));
         }
     push(stream, std::move(work));
+}
+
+void enqueue_in(const Sequences &sequences, Stream &stream, Work work) {
+    const Lock lock(state);
+    if (stream.capture) {
+        stream.capture->graph.sequences.insert(sequences.begin(), sequences.end());
+        return enqueue(stream, std::move(work));
+    }
+    for (const auto &each : sequences)
+        if (each->last) enqueue(stream, (each->promised ? awaiting : following)(each->last));
+    enqueue(stream, std::move(work));
+    const Mark end = sequences.empty() ? nullptr : record(stream);
+    for (const auto &each : sequences) each->last = end;
 }
 
 void finish(Stream &target, Work work) {
@@ -245,7 +263,7 @@ extern "C" {
 
 Mark *double_hold(CUstream_st *stream) {
     const Mark gate = std::make_shared<Marker>();
-    enqueue(stream_of(stream), [gate](Stream &) { synchronize(gate); });
+    enqueue(stream_of(stream), following(gate));
     return new Mark(gate);
 }
 

@@ -1,16 +1,11 @@
-/* Moves a group's data between ranks, through rings in the clique's memory.
+/* Moves a group's data between ranks, through the clique's memory.
  *
- * Nothing is eager: an operation ends only once every peer has taken its part. A peer that has
- * died or made another call leaves the stream waiting until the communicator is aborted.
+ * Nothing is eager: an operation ends only once every peer has come to its own. A peer that has
+ * died, or that moves another number of bytes, leaves the stream waiting. An abort ends the rank's
+ * operations and those that match them on its peers, with garbage.
  */
 #include <algorithm>
-#include <climits>
 #include <cstring>
-#include <deque>
-#include <linux/futex.h>
-#include <map>
-#include <sys/syscall.h>
-#include <unistd.h>
 
 #include "clique.h"
 
@@ -18,67 +13,189 @@ namespace doubles {
 namespace {
 
 struct Transfer {
-    Label label;
-    char *data;
-    size_t bytes;
-    /* This counts the label too. */
+    const Operation *of;
+    const char *input;
+    /* Outputs are written last, since some are inputs. A reduction has a block for each rank. */
+    std::unique_ptr<char[]> arrived;
+    /* Its place among the communicator's collectives, or among its channel's messages. */
+    uint64_t number = 0;
     size_t moved = 0;
-    Label seen{};
+    bool is_wrong = false;
 };
 
-Channel &channel_of(const Operation &operation, int peer, bool sending) {
-    const int rank = operation.comm->rank;
-    return operation.comm->shared
-        ->channels[operation.is_message()][sending ? rank : peer][sending ? peer : rank];
-}
-
-template <typename Visit> void each_channel(const Operation &operation, Visit visit) {
-    if (operation.is_message()) return visit(operation.label.root, operation.label.kind == SEND);
-    for (int peer = 0; peer < operation.comm->size; ++peer) visit(peer, true), visit(peer, false);
-}
-
-void ring_bell(Shared::Member &member) {
-    ++member.bell;
-    syscall(SYS_futex, &member.bell, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
-}
-
-/* The transfers of one channel's end, in order. */
+/* Transfers that run in order, beside the group's other lanes. */
 struct Lane {
-    int peer;
-    std::deque<Transfer> transfers;
+    ncclComm &comm;
+    std::vector<Transfer *> transfers;
+    size_t ended = 0;
 
-    /* Whether it moved anything. */
-    bool advance(Shared &shared, Channel &channel, bool sending) {
-        char *ring = reinterpret_cast<char *>(&shared + 1) +
-                     (&channel - &shared.channels[0][0][0]) * RING_BYTES;
+    explicit Lane(ncclComm &comm) : comm(comm) {}
+    virtual ~Lane() = default;
+    /* Moves what it can. True once all have ended. */
+    virtual bool advance() = 0;
+    /* After an abort, lets the peers go on. */
+    virtual void abandon() = 0;
+
+    bool has_ended() const { return ended == transfers.size(); }
+
+    void spoil_below(uint64_t number) {
+        while (!has_ended() && transfers[ended]->number < number)
+            transfers[ended++]->is_wrong = true;
+    }
+};
+
+/* In each round every rank shows the next part of its input. The last to do so wakes the others,
+ * so a round costs a rank one wake-up. Slots alternate, as a rank can be one round ahead. */
+struct Collectives : Lane {
+    using Lane::Lane;
+    bool has_arrived = false, is_stuck = false;
+
+    Slot &slot_of(int rank) {
+        return reinterpret_cast<Slot *>(comm.shared + 1)[2 * rank + comm.rounds % 2];
+    }
+
+    bool has_everyone(uint64_t arrivals) { return arrivals >= (comm.rounds + 1) * comm.size; }
+
+    void show(const Transfer &next) {
+        const Operation &operation = *next.of;
+        const bool has_blocks = operation.label.kind == ALLGATHER ||
+                                operation.label.kind == REDUCE_SCATTER;
+        Slot &slot = slot_of(comm.rank);
+        slot.label = operation.label;
+        slot.whole_bytes = operation.block_bytes() * (has_blocks ? comm.size : 1);
+        if (next.input) {
+            const size_t bytes = std::min(Slot::BYTES, operation.input_bytes() - next.moved);
+            std::memcpy(slot.data, next.input + next.moved, bytes);
+            premultiply(slot.data, bytes, operation);
+        }
+        has_arrived = true;
+        if (has_everyone(++comm.shared->arrivals)) ring_bells(comm);
+    }
+
+    void take(Transfer &next) {
+        const Label &label = next.of->label;
+        for (int rank = 0; rank < comm.size; ++rank) {
+            is_stuck |= slot_of(rank).whole_bytes != slot_of(comm.rank).whole_bytes;
+            next.is_wrong |= slot_of(rank).label != label;
+        }
+        has_arrived = false;
+        if (is_stuck) return;
+        const size_t block = next.of->block_bytes();
+        const size_t start = label.kind == REDUCE_SCATTER ? comm.rank * block : 0;
+        const size_t from = std::max(start, next.moved);
+        const size_t to = std::min(start + block, next.moved + Slot::BYTES);
+        for (int rank = 0; rank < comm.size && next.arrived && from < to; ++rank) {
+            if (label.kind == BROADCAST && rank != label.root) continue;
+            char *into = next.arrived.get() + (label.kind == BROADCAST ? 0 : rank * block);
+            std::memcpy(into + from - start, slot_of(rank).data + from - next.moved, to - from);
+        }
+        ++comm.rounds;
+        next.moved += Slot::BYTES;
+        if (next.is_wrong || next.moved >= std::max(block, next.of->input_bytes())) ++ended;
+    }
+
+    bool advance() override {
+        while (!has_ended()) {
+            /* Read first: a round that the aborted rank saw end must end well here too. */
+            const uint64_t abandoned = comm.shared->abandoned;
+            if (has_arrived && has_everyone(comm.shared->arrivals)) {
+                take(*transfers[ended]);
+            } else if (abandoned) {
+                if (transfers[ended]->number < abandoned) has_arrived = false;
+                spoil_below(abandoned);
+                break;
+            } else if (has_arrived || is_stuck) {
+                break;
+            } else {
+                show(*transfers[ended]);
+            }
+        }
+        return has_ended();
+    }
+
+    void abandon() override {
+        if (has_ended()) return;
+        auto &abandoned = comm.shared->abandoned;
+        for (uint64_t seen = 0; seen < comm.collectives;)
+            if (abandoned.compare_exchange_weak(seen, comm.collectives)) break;
+        ring_bells(comm);
+    }
+};
+
+/* One end of a channel. In its ring, each message follows its length. */
+struct Messages : Lane {
+    Channel &channel;
+    const int peer;
+    const bool sending;
+    uint64_t length = 0;
+
+    explicit Messages(const Operation &first)
+        : Lane(*first.comm), channel(channel_of(first)), peer(first.label.root),
+          sending(first.label.kind == SEND) {}
+
+    void move() {
+        const size_t capacity = ring_bytes(comm.size);
+        const int index = sending ? comm.rank * comm.size + peer : peer * comm.size + comm.rank;
+        char *ring = reinterpret_cast<char *>(comm.shared) + rings_offset(comm.size);
+        ring += index * capacity;
         auto &position = sending ? channel.written : channel.read;
         const uint64_t before = position;
-        while (!transfers.empty()) {
-            Transfer &next = transfers.front();
-            const bool in_label = next.moved < sizeof(Label);
-            if (!sending && !in_label && next.seen != next.label) break;
-            const size_t left = sizeof(Label) + (in_label ? 0 : next.bytes) - next.moved;
+        while (!has_ended()) {
+            Transfer &next = *transfers[ended];
+            const bool in_length = next.moved < sizeof length;
+            if (sending) length = next.of->block_bytes();
+            if (!in_length && length != next.of->block_bytes()) break;
+            const size_t left = sizeof length + (in_length ? 0 : length) - next.moved;
             if (left == 0) {
-                transfers.pop_front();
+                ++ended;
                 continue;
             }
-            const size_t filled = channel.written - channel.read, at = position % RING_BYTES;
+            const size_t filled = channel.written - channel.read, at = position % capacity;
             const size_t bytes =
-                std::min({left, RING_BYTES - at, sending ? RING_BYTES - filled : filled});
+                std::min({left, capacity - at, sending ? capacity - filled : filled});
             if (bytes == 0) break;
-            char *label = reinterpret_cast<char *>(sending ? &next.label : &next.seen);
-            char *own = in_label ? label + next.moved : next.data + next.moved - sizeof(Label);
+            char *data = sending ? const_cast<char *>(next.input) : next.arrived.get();
+            char *own = in_length ? reinterpret_cast<char *>(&length) + next.moved
+                                  : data + next.moved - sizeof length;
             std::memcpy(sending ? ring + at : own, sending ? own : ring + at, bytes);
             next.moved += bytes;
             position += bytes;
         }
-        return position != before;
+        if (position != before) ring_bell(comm, peer);
+    }
+
+    bool is_delivered() const {
+        return has_ended() && (!sending || channel.read == channel.written);
+    }
+
+    bool advance() override {
+        const uint64_t abandoned = channel.abandoned[!sending];
+        abandoned ? spoil_below(abandoned) : move();
+        return is_delivered() || transfers.back()->number < abandoned;
+    }
+
+    void abandon() override {
+        if (is_delivered()) return;
+        channel.abandoned[sending] = transfers.back()->number + 1;
+        ring_bell(comm, peer);
     }
 };
 
-} // namespace
+void deliver(const Transfer &transfer, char *output) {
+    const Operation &each = *transfer.of;
+    const ncclComm &comm = *each.comm;
+    if (transfer.is_wrong) return void(std::memset(output, GARBAGE, each.output_bytes()));
+    if (each.label.kind > REDUCE_SCATTER)
+        return void(std::memcpy(output, transfer.arrived.get(), each.output_bytes()));
+    std::vector<const char *> sources;
+    for (int rank = 0; rank < comm.size; ++rank)
+        sources.push_back(transfer.arrived.get() + rank * each.block_bytes());
+    /* A ring ends at the rank that owns the result, so it does not add in rank order. */
+    const int owner = each.label.kind == REDUCE_SCATTER ? comm.rank : each.label.root;
+    reduce(output, sources, owner + 1, each.label);
+}
 
-size_t Operation::block_bytes() const { return label.count * bytes_of(label.type); }
+} // namespace
 
 size_t Operation::input_bytes() const {
     if (label.kind == RECEIVE || (label.kind == BROADCAST && label.root != comm->rank)) return 0;
@@ -90,35 +207,7 @@ size_t Operation::output_bytes() const {
     return block_bytes() * (label.kind == ALLGATHER ? comm->size : 1);
 }
 
-void ring_bells(ncclComm &comm) {
-    for (int rank = 0; rank < comm.size; ++rank) ring_bell(comm.shared->members[rank]);
-}
-
-bool await(ncclComm &comm, const std::function<bool()> &ready) {
-    auto &bell = comm.shared->members[comm.rank].bell;
-    for (uint32_t rung = bell; !comm.aborted; rung = bell) {
-        if (comm.failure == ncclSuccess && ready()) return true;
-        syscall(SYS_futex, &bell, FUTEX_WAIT, rung, nullptr, nullptr, 0);
-    }
-    return false;
-}
-
-void ask_to_connect(const Operation &operation) {
-    each_channel(operation, [&](int peer, bool sending) {
-        if (!channel_of(operation, peer, sending).wanted[sending].exchange(true))
-            ring_bell(operation.comm->shared->members[peer]);
-    });
-}
-
-bool is_connected(const Operation &operation) {
-    bool connected = true;
-    each_channel(operation, [&](int peer, bool sending) {
-        connected &= channel_of(operation, peer, sending).wanted[!sending];
-    });
-    return connected;
-}
-
-void run_group(Stream &on, const std::vector<Operation> &operations) {
+void run_group(Stream &on, const Operations &operations) {
     ncclComm &comm = *operations[0].comm;
     const auto input_of = [&](const Operation &each) {
         return touch(on, each.input, each.input_bytes(), READ, each.name);
@@ -126,55 +215,33 @@ void run_group(Stream &on, const std::vector<Operation> &operations) {
     const auto output_of = [&](const Operation &each) {
         return touch(on, each.output, each.output_bytes(), WRITE, each.name);
     };
-    std::map<std::pair<Channel *, bool>, Lane> lanes;
-    /* What has arrived for each operation. Outputs are written last, since some are inputs. */
-    std::vector<std::unique_ptr<char[]>> arrivals;
+    std::vector<Transfer> transfers;
+    transfers.reserve(operations.size());
+    std::map<std::pair<int, int>, std::unique_ptr<Lane>> lanes;
     for (const Operation &each : operations) {
-        const int kind = each.label.kind, root = each.label.root;
-        const size_t block = each.block_bytes();
-        const bool from_one = kind == BROADCAST || each.is_message();
-        char *input = input_of(each);
-        output_of(each);
-        char *arrived = arrivals.emplace_back(new char[block * (from_one ? 1 : comm.size)]).get();
-        const Label label = each.is_message() ? Label{block, SEND, 0, 0, 0} : each.label;
-        each_channel(each, [&](int peer, bool sending) {
-            const int from = sending ? comm.rank : peer, to = sending ? peer : comm.rank;
-            const bool empty = kind == BROADCAST ? from != root : kind == REDUCE && to != root;
-            char *data = sending ? input + (kind == REDUCE_SCATTER ? peer * block : 0)
-                                 : arrived + (from_one ? 0 : peer * block);
-            Lane &lane = lanes[{&channel_of(each, peer, sending), sending}];
-            lane.peer = peer;
-            lane.transfers.push_back({label, data, empty ? 0 : block});
-        });
+        const int kind = each.label.kind, peer = each.label.root;
+        Transfer &transfer = transfers.emplace_back(&each, input_of(each));
+        const size_t blocks = kind <= REDUCE_SCATTER ? comm.size : 1;
+        if (output_of(each)) transfer.arrived.reset(new char[blocks * each.output_bytes()]);
+        auto &lane = lanes[each.is_message() ? std::pair(kind, peer) : std::pair(0, 0)];
+        if (!lane && each.is_message()) lane = std::make_unique<Messages>(each);
+        if (!lane) lane = std::make_unique<Collectives>(comm);
+        uint64_t &begun = each.is_message() ? comm.messages[kind == SEND][peer] : comm.collectives;
+        transfer.number = begun++;
+        lane->transfers.push_back(&transfer);
     }
     const bool ended = await(comm, [&] {
         bool done = true;
-        uint32_t to_wake = 0;
-        for (auto &[end, lane] : lanes) {
-            const auto [channel, sending] = end;
-            if (lane.advance(*comm.shared, *channel, sending)) to_wake |= 1u << lane.peer;
-            done &= lane.transfers.empty() && (!sending || channel->read == channel->written);
-        }
-        for (int peer = 0; peer < comm.size; ++peer)
-            if (to_wake >> peer & 1) ring_bell(comm.shared->members[peer]);
+        for (const auto &[key, lane] : lanes) done &= lane->advance();
         return done;
     });
-    for (size_t index = 0; index < operations.size(); ++index) {
-        const Operation &each = operations[index];
+    if (!ended)
+        for (const auto &[key, lane] : lanes) lane->abandon();
+    for (Transfer &transfer : transfers) {
+        transfer.is_wrong |= !ended;
         /* Once more, since the buffers had to last until now. */
-        input_of(each);
-        char *output = output_of(each);
-        if (!ended || !output) continue;
-        if (each.label.kind > REDUCE_SCATTER) {
-            std::memcpy(output, arrivals[index].get(), each.output_bytes());
-            continue;
-        }
-        std::vector<const char *> sources;
-        for (int rank = 0; rank < comm.size; ++rank)
-            sources.push_back(arrivals[index].get() + rank * each.block_bytes());
-        /* A ring ends at the rank that owns the result, so it does not add in rank order. */
-        const int owner = each.label.kind == REDUCE_SCATTER ? comm.rank : each.label.root;
-        reduce(output, sources, owner + 1, each.label);
+        input_of(*transfer.of);
+        if (char *output = output_of(*transfer.of)) deliver(transfer, output);
     }
 }
 
