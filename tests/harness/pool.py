@@ -42,14 +42,22 @@ def environment():
     }
 
 
+def _birth(pid):
+    """When a process started, or None if it is gone. Some Pythons and sandboxes have no pidfds."""
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2].split()[19]
+    except (FileNotFoundError, ProcessLookupError):
+        return None
+
+
 class Pool:
     """One job. After any failure it is closed, since its ranks may be out of step."""
 
     def __init__(self, backend, size):
         self.size = size
         self.links = []
-        # Unlike process ids, these cannot come to mean another process.
-        self.pidfds = []
+        # A process id can come to mean another process, which would have started later.
+        self.births = []
         self.pids, self.litter = [], set()
         self.launcher = None
         # Nameless, so that nothing is left even if pytest is killed.
@@ -78,7 +86,7 @@ class Pool:
                 if wait([door], 0.1):
                     self.links.append(Connection(door.accept()[0].detach()))
                     self.pids.append(self.links[-1].recv())
-                    self.pidfds.append(os.pidfd_open(self.pids[-1]))
+                    self.births.append(_birth(self.pids[-1]))
                 elif self.launcher.poll() is not None or time.monotonic() > deadline:
                     self._fail(f"only {len(self.links)} of {self.size} ranks started")
         ranks = self._collect(TIMEOUT)
@@ -141,9 +149,10 @@ class Pool:
         raise RankFailure(f"{text}\nThe ranks' output:\n{output}" if output else text)
 
     def _signal(self, number):
-        for pidfd in self.pidfds:
-            with contextlib.suppress(ProcessLookupError):
-                signal.pidfd_send_signal(pidfd, number)
+        for pid, birth in zip(self.pids, self.births, strict=False):
+            if birth and _birth(pid) == birth:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, number)
 
     @contextlib.contextmanager
     def _closing_on_failure(self):
@@ -177,8 +186,6 @@ class Pool:
                 self.launcher.wait()
         for link in self.links:
             link.close()
-        for pidfd in self.pidfds:
-            os.close(pidfd)
         self.log.close()
         litter.remove(self.litter)
 
