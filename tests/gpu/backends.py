@@ -1,7 +1,5 @@
 """The backends on real GPUs. run.py names this module in HARNESS_BACKENDS."""
 
-import os
-
 from gpu import machine
 from harness.backends import Backend
 
@@ -21,12 +19,10 @@ _ENV = {
 def _producer():
     from gpu import producers
 
-    producer = producers.make("torch", machine.own_device())
-    producer = producer or producers.make("cupy", machine.own_device())
+    producer = producers.for_rank("torch", machine.own_device())
+    producer = producer or producers.for_rank("cupy", machine.own_device())
     if producer is None:
         raise ImportError("the GPU tests need torch with CUDA, or CuPy")
-    if int(os.environ["RANK"]) % 2:
-        producer.stay_on_new_stream()
     return producer
 
 

@@ -1,4 +1,8 @@
-"""Where the tests of this folder run: on real GPUs under run.py, else on the CUDA double."""
+"""Where the tests of this folder run: on real GPUs under run.py, else on the CUDA double.
+
+A test's id names its backend. Those on real GPUs start with "gpu-", and those with real torch on
+the double with "double-".
+"""
 
 import functools
 import importlib.util
@@ -7,8 +11,8 @@ import os
 
 import pytest
 from gpu import producers
-from harness import with_pool
 from harness.backends import BACKENDS, SELECTED
+from harness.marks import pools
 from harness.toolchains import need
 
 ROUTES = [name for name in SELECTED if BACKENDS[name].producer and not name.startswith("usm-")]
@@ -17,41 +21,66 @@ HOST_TRANSFER = [name for name in ROUTES if name not in NCCL]
 
 IS_REAL = not any(BACKENDS[name].needs for name in ROUTES)
 # The producers that have streams.
-STREAMED = ("torch", "cupy") if IS_REAL else ("double",)
+STREAMED = ("torch", "cupy") if IS_REAL else ("double", "torch")
 
 real_only = pytest.mark.skipif(not IS_REAL, reason="runs on a GPU, under tests/gpu/run.py")
 
 
-def run_with(proxy, source, name, framework):
+def with_torch(*backends):
+    """The backends that take the same routes, and in whose ranks torch has CUDA."""
+    return [name if IS_REAL else f"double-{name}" for name in backends]
+
+
+def run_with(proxy, source, name, framework, takes_producer, arguments):
     """In a rank, runs a test's body on the bare communicator. False if the framework has no GPU."""
     from harness.rank import load
 
     if (producer := producers.make(framework, proxy.producer.device)) is None:
         return False
-    inspect.unwrap(getattr(load(source), name))(proxy.inner, producer)
+    body = inspect.unwrap(getattr(load(source), name))
+    body(proxy.inner, *[producer] * takes_producer, **arguments)
     return True
 
 
-def on_gpus(*frameworks, backends=ROUTES):
-    """Like `on_ranks(2)`, for a `body(comm, gpu)` that gets each framework's producer in turn."""
+def _cases(framework, sizes, backends, scope):
+    if framework == "torch":
+        backends, marks = with_torch(*backends), []
+    else:
+        marks = [] if framework == "double" else [real_only]
+    if IS_REAL and importlib.util.find_spec(framework) is None:
+        marks.append(pytest.mark.skip(f"not installed: {framework}"))
+    for pool in pools(sizes, backends=backends, scope=scope):
+        name = f"{pool.id}-{framework}"
+        yield pytest.param(*pool.values, framework, id=name, marks=[*pool.marks, *marks])
 
+
+def _on_pools(frameworks, sizes, backends, scope, takes_producer):
     def decorate(body):
         @functools.wraps(body)
-        def test(pool, framework):
+        def test(pool, framework, **arguments):
             __tracebackhide__ = True
-            if not all(pool.run(run_with, inspect.getfile(body), body.__name__, framework)):
+            source, name = inspect.getfile(body), body.__name__
+            if not all(pool.run(run_with, source, name, framework, takes_producer, arguments)):
+                assert IS_REAL, f"{framework} does not see the double"
                 pytest.skip(f"this {framework} cannot use CUDA")
 
-        test.__signature__ = inspect.signature(lambda pool, framework: None)
-        each = pytest.mark.parametrize("framework", [*map(_if_installed, frameworks or STREAMED)])
-        return with_pool(2, backends=backends)(each(test))
+        ours = inspect.signature(lambda pool, framework: None).parameters.values()
+        others = list(inspect.signature(body).parameters.values())[1 + takes_producer :]
+        test.__signature__ = inspect.Signature([*ours, *others])
+        cases = [case for each in frameworks for case in _cases(each, sizes, backends, scope)]
+        return pytest.mark.parametrize(("pool", "framework"), cases, indirect=["pool"])(test)
 
     return decorate
 
 
-def _if_installed(name):
-    missing = name != "double" and importlib.util.find_spec(name) is None
-    return pytest.param(name, marks=pytest.mark.skipif(missing, reason=f"not installed: {name}"))
+def on_gpus(*frameworks, backends=ROUTES):
+    """Like `on_ranks(2)`, for a `body(comm, gpu)` that gets each framework's producer in turn."""
+    return _on_pools(frameworks or STREAMED, [2], backends, "session", takes_producer=True)
+
+
+def on_torch(*sizes, backends=NCCL, scope="session"):
+    """Like `on_ranks`, for a `body(comm)` in which torch's "cuda" is the rank's own device."""
+    return _on_pools(["torch"], sizes or [2], backends, scope, takes_producer=False)
 
 
 def job_environment(backend):

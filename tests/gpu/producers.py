@@ -13,6 +13,7 @@ name says so.
 import ctypes
 import functools
 import importlib.util
+import os
 import types
 
 import numpy as np
@@ -259,4 +260,11 @@ def make(name, device):
         return None
     producer = KINDS[name](device)
     producer.select()
+    return producer
+
+
+def for_rank(name, device):
+    """As `make`. Odd ranks then work on a stream that is not the default."""
+    if (producer := make(name, device)) and int(os.environ["RANK"]) % 2:
+        producer.stay_on_new_stream()
     return producer

@@ -11,7 +11,7 @@ def join(backend, **options):
     entry = BACKENDS[backend]
     entry.prepare()
     gpu = entry.producer()
-    if entry.needs:
+    if not hasattr(gpu, "full"):
         gpu = producers.make("double", gpu.device)
     alcoll.init(**options)
     check(gpu)

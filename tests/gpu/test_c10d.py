@@ -2,12 +2,10 @@
 
 import contextlib
 
-from gpu.marks import on_gpus, real_only
+from gpu.marks import on_gpus
 from harness import equal
 from training.c10d.models import check_weights, ddp, dist, fsdp2, torch, train
 from training.c10d.ranks import check, total, values
-
-pytestmark = real_only
 
 
 @contextlib.contextmanager

@@ -6,13 +6,16 @@ import time
 
 import pytest
 from faults.job import KILLED
-from gpu.marks import ROUTES, job_environment
+from gpu.marks import NCCL, ROUTES, job_environment, with_torch
 from gpu.rank import check, join
 from harness import raises
 
 import alcoll
 
-pytestmark = [pytest.mark.slow, pytest.mark.parametrize("backend", ROUTES)]
+# Each of these tests imports torch anew, so on the double it takes one route.
+BACKENDS = list(dict.fromkeys(ROUTES + with_torch(*NCCL)))
+
+pytestmark = [pytest.mark.slow, pytest.mark.parametrize("backend", BACKENDS)]
 
 LIMIT = 60
 

@@ -10,8 +10,6 @@ from harness import COLLECTIVES, DTYPES, MODES, Case, equal, frameworks, raises,
 
 import alcoll
 
-pytestmark = real_only
-
 
 def check_every_call(comm, gpu, dtypes):
     """The conformance tests cross calls with dtypes. This takes each through the framework."""
@@ -105,6 +103,8 @@ def test_tensorflow(comm, gpu):
     equal((variable.numpy().tolist(), snapshot.numpy().tolist()), ([2, 4], [1, 2]), "a variable")
 
 
+# The double would need 16 GiB of the host's memory.
+@real_only
 @on_gpus("torch")
 def test_more_than_2_to_the_31_elements(comm, gpu):
     x = torch.full((2**31 + 5,), comm.rank() + 1, dtype=torch.uint8, device=gpu.device)

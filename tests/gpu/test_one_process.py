@@ -44,7 +44,7 @@ def test_a_device_group_that_loads_nccl_before_any_framework(ranks):
             # A group of one needs no NCCL.
             alcoll._native.inspect_plugin("nccl")
             assert "torch" not in sys.modules
-            usable = [name for name in STREAMED if producers.make(name, 0)]
+            usable = [name for name in names if producers.make(name, 0)]
             assert usable, "no framework can use CUDA"
             for name in usable:
                 check_group(group, [producers.make(name, device) for device in devices])
@@ -52,6 +52,8 @@ def test_a_device_group_that_loads_nccl_before_any_framework(ranks):
                     copies = set(re.findall(r"/\S*/libnccl\.so\S*", maps.read()))
                 assert len(copies) <= 1 or name != "torch", copies
 
+    # On the double, torch needs libraries that are loaded before the program starts.
+    names = STREAMED if IS_REAL else ("double",)
     ranks.run(1, main, job_environment(NCCL[0]), timeout=LIMIT)
 
 

@@ -2,11 +2,9 @@
 
 import importlib
 
-from gpu.marks import on_gpus, real_only
+from gpu.marks import on_gpus
 from gpu.producers import torch
 from training.torch.common import close, identical, loss_of, model, noise, reference
-
-pytestmark = real_only
 
 
 def check_gradients(comm, wrap):

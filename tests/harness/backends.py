@@ -3,6 +3,7 @@
 HARNESS_BACKENDS may name a module with more `BACKENDS`. Tests then run on those alone.
 """
 
+import functools
 import importlib
 import os
 import sys
@@ -84,6 +85,18 @@ def on_double(route, device_of, **more):
     return Backend(env, needs="cuda", setup=double_environment, producer=producer, **more)
 
 
+def torch_on_double(route, device_of):
+    """Real torch's CUDA tensors on the double, with the rank's device current."""
+
+    def producer():
+        from gpu import producers
+
+        return producers.for_rank("torch", device_of(int(os.environ["RANK"])))
+
+    setup = functools.partial(double_environment, torch=True)
+    return Backend({"ALCOLL_BACKEND": route}, needs="cuda", setup=setup, producer=producer)
+
+
 def on_usm(route, **more):
     """dpctl's arrays on the SYCL CPU device. Odd ranks work on a queue that is in order."""
 
@@ -161,6 +174,10 @@ SELECTED = list(BACKENDS)
 BACKENDS["openmpi-transfer"] = replace(
     BACKENDS["openmpi"], setup=double_environment, producer=BACKENDS["host-transfer"].producer
 )
+
+# For `gpu.marks`, in place of gpu-nccl and gpu-host-transfer.
+BACKENDS["double-nccl"] = torch_on_double("nccl", lambda rank: rank + 1)
+BACKENDS["double-host-transfer"] = torch_on_double("host-transfer", lambda rank: 1)
 
 BACKENDS["usm-alone"] = on_usm("auto")
 

@@ -14,13 +14,9 @@ SIZES = (1, 2, 3, 4, 7)
 GROUPS = SIZES[1:]
 
 
-def with_pool(*sizes, bulk=False, scope="session", backends=SELECTED):
-    """Repeats a test with the fixture `pool` for each backend and size.
-
-    `bulk` marks a test of large data movement. A test that leaves its mark on a process takes a
-    narrower `scope`, "module" or "function", and so gets ranks of its own.
-    """
-    pools = [
+def pools(sizes, bulk=False, scope="session", backends=SELECTED):
+    """The parameters of the fixture `pool`."""
+    return [
         pytest.param(
             (name, size, scope),
             id=f"{name}-{size}",
@@ -29,7 +25,15 @@ def with_pool(*sizes, bulk=False, scope="session", backends=SELECTED):
         for name in backends
         for size in BACKENDS[name].sizes(sizes or SIZES, bulk)
     ]
-    return pytest.mark.parametrize("pool", pools, indirect=True)
+
+
+def with_pool(*sizes, bulk=False, scope="session", backends=SELECTED):
+    """Repeats a test with the fixture `pool` for each backend and size.
+
+    `bulk` marks a test of large data movement. A test that leaves its mark on a process takes a
+    narrower `scope`, "module" or "function", and so gets ranks of its own.
+    """
+    return pytest.mark.parametrize("pool", pools(sizes, bulk, scope, backends), indirect=True)
 
 
 def on_ranks(*sizes, **options):

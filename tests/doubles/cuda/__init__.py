@@ -13,4 +13,7 @@ steers the double and `array` makes device tensors. Set these before its first C
 
 A communicator has at most 64 ranks. Launches with a collective run one at a time on a device, and
 under CUDA_DEVICE_MAX_CONNECTIONS=1 so do those of messages.
+
+With `environment(torch=True)`, the installed torch has CUDA on the double too. Its aten ops run in
+their streams' order and are checked for races. cuDNN, fused attention and Triton are left out.
 """

@@ -1,11 +1,8 @@
-"""Builds the double and the real plugins for it. Each part is kept until its sources change."""
+"""Builds the double and the real plugins for it."""
 
-import fcntl
 import functools
-import hashlib
 import json
 import os
-import shutil
 from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 from pathlib import Path
@@ -13,16 +10,16 @@ from pathlib import Path
 from harness import building
 from harness.toolchains import ROOT, need, nvidia
 
-HERE = Path(__file__).parent
+from doubles.cuda import build_torch
+from doubles.cuda.cache import FLAGS, HERE, cached
+
 NATIVE = ROOT / "rust/native"
-CACHE = ROOT / "target/doubles"
 
 LIBRARIES = {
     "libcuda.so.1": ["driver", "streams", "memory", "counters", "producer"],
-    "libcudart.so.13": ["runtime", "kernels", "bodies"],
+    "libcudart.so.13": ["devices", "events", "graphs", "allocation", "copies", "kernels", "bodies"],
     "libnccl.so.2": ["nccl", "groups", "rules", "connections", "transfers", "arithmetic"],
 }
-FLAGS = ["-std=c++20", "-O1", "-fPIC", "-Wall", "-fno-strict-aliasing", "-ffp-contract=off"]
 # Turns each load and store into a call of kernels.cpp. No sanitizer's runtime is linked.
 INSTRUMENTED = [
     "-fsanitize=kernel-address,alignment",
@@ -31,23 +28,6 @@ INSTRUMENTED = [
     "--param=asan-stack=0",
     "--param=asan-globals=0",
 ]
-
-
-def _cached(name, inputs, make):
-    """The folder that `make` fills. `inputs` are files, and other values that it depends on."""
-    digest = hashlib.sha256()
-    for each in [Path(__file__), nvidia("cu13") / "include/cuda.h", *inputs]:
-        digest.update(each.read_bytes() if isinstance(each, Path) else repr(each).encode())
-    folder = CACHE / f"{name}-{digest.hexdigest()[:16]}"
-    CACHE.mkdir(parents=True, exist_ok=True)
-    with open(CACHE / f"{name}.lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if not (folder / ".ready").exists():
-            shutil.rmtree(folder, ignore_errors=True)
-            folder.mkdir()
-            make(folder)
-            (folder / ".ready").touch()
-    return folder
 
 
 def _files(*folders):
@@ -65,7 +45,7 @@ def _object(name):
     def make(folder):
         building.run(*command, "-c", source, "-o", folder / "part.o")
 
-    return _cached(name, [source, *inputs, command], make) / "part.o"
+    return cached(name, [source, *inputs, command], make) / "part.o"
 
 
 @functools.cache
@@ -86,7 +66,7 @@ def libraries():
                 flags.append("-Wl,--default-symver")
             building.run("g++", "-shared", *map(objects.get, parts), *flags, "-o", folder / soname)
 
-    return _cached("libraries", list(objects.values()), link)
+    return cached("libraries", list(objects.values()), link)
 
 
 @functools.cache
@@ -99,7 +79,7 @@ def plugins():
         assert built.status == 0, built.printed
 
     sources = _files(NATIVE / "include", NATIVE / "plugins", ROOT / "build_support/src")
-    return _cached("plugins", sources, make)
+    return cached("plugins", sources, make)
 
 
 @functools.cache
@@ -128,14 +108,19 @@ def _installation(names):
             (folder / name).symlink_to(target)
         (folder / "alcoll/plugins/plan.json").write_text(json.dumps(plan))
 
-    return _cached("installation", [plan, links], make)
+    return cached("installation", [plan, links], make)
 
 
-def environment(nccl=True):
-    """The variables under which `import alcoll` runs on the double."""
+def environment(nccl=True, torch=False):
+    """The variables under which `import alcoll` runs on the double, and with `torch` torch too."""
     need("cuda")
-    installation = _installation(("cuda", "nccl") if nccl else ("cuda",))
-    return {
-        "PYTHONPATH": os.pathsep.join([str(installation), str(ROOT / "tests")]),
-        "LD_LIBRARY_PATH": str(libraries()),
-    }
+    with ThreadPoolExecutor() as workers:
+        # torch's headers keep one core busy for long, so the plugins are built meanwhile.
+        for_torch = torch and workers.submit(build_torch.parts, libraries())
+        path = [_installation(("cuda", "nccl") if nccl else ("cuda",)), ROOT / "tests"]
+    env = {"LD_LIBRARY_PATH": str(libraries())}
+    if torch:
+        preloaded, aten = for_torch.result()
+        path.append(aten)
+        env |= {"LD_PRELOAD": str(preloaded), "DOUBLE_ATEN": str(aten / "libaten.so")}
+    return env | {"PYTHONPATH": os.pathsep.join(map(str, path))}

@@ -64,15 +64,28 @@ struct Slot {
     char data[BYTES];
 };
 
+/* Peers open the memfd through its maker's /proc entry, so there is no file to leave behind. */
+struct Token {
+    char name[48];
+    int process, descriptor;
+};
+
 /* The start of a clique's memfd. Two slots for each rank follow, and then the channels' rings. */
 struct Shared {
     struct Member {
         std::atomic<uint32_t> joined, bell, sleepers;
         int bus, version, size;
         char host[65];
+        /* For ncclCommSplit. They alternate, as slots do. */
+        struct {
+            int color, key;
+            Token token;
+        } splits[2];
     } members[MAX_RANKS];
     /* The ranks that have joined, and those that have asked to connect for collectives. */
     std::atomic<int> joined, connected;
+    /* Calls of ncclCommSplit, over all ranks. */
+    std::atomic<int> splits;
     /* Over all ranks and all rounds of collectives. */
     std::atomic<uint64_t> arrivals;
     /* The number of collectives up to the last one that an abort has cut short. */
@@ -149,6 +162,7 @@ struct ncclComm {
     /* Whether the caller has yet to see the last call succeed. */
     bool unconfirmed = false;
     bool finalized = false;
+    int splits = 0;
     /* The thread that is in a call on it, or has it in an open group. */
     const void *user = nullptr;
     /* Threads, work on streams, and graphs that still need it. */

@@ -6,6 +6,7 @@
 #pragma once
 
 #include <bitset>
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <cstdlib>
@@ -68,6 +69,7 @@ using Work = std::function<void(Stream &)>;
 struct Marker {
     bool reached = false;
     Clock clock;
+    std::chrono::steady_clock::time_point when;
     std::shared_ptr<Capture> capture;
 };
 using Mark = std::shared_ptr<Marker>;
@@ -105,11 +107,14 @@ void finish(Stream &stream, Work work);
 Mark record(Stream &stream);
 void wait(Stream &stream, const Mark &mark);
 void synchronize(const Mark &mark);
+void synchronize_device(int device);
 bool is_idle(Stream &stream);
 
 /* The modes have the numbers of cudaStreamCaptureMode. */
 void begin_capture(Stream &stream, int mode);
 Graph end_capture(Stream &stream);
+/* 0 outside a capture. */
+uint64_t capture_id(Stream &stream);
 int exchange_capture_mode(int mode);
 /* Whether this is a legacy stream that a capture on a blocking stream puts out of use. */
 bool is_barred(Stream &stream);
@@ -145,6 +150,8 @@ void *allocate_pinned(size_t bytes);
 /* Memory that exists from now on, as cudaMalloc's does. */
 void *allocate_now(int device, size_t bytes);
 void *allocate_on(Stream &stream, size_t bytes, Pool *pool);
+/* For device or pinned memory. */
+void free_now(void *address);
 void free_on(Stream &stream, void *address);
 /* For work that is running: whether a caching allocator has the memory, so that no tensor does. */
 void set_vacant(void *address, bool vacant);

@@ -21,7 +21,8 @@ namespace doubles {
 namespace {
 
 CUctx_st contexts[MAX_DEVICES];
-thread_local std::vector<CUcontext> stack;
+/* Never destroyed: torch's static destructors call CUDA after those of thread-local objects. */
+thread_local auto &stack = *new std::vector<CUcontext>;
 std::atomic<const char *> mutation{""};
 
 CUcontext retain(int device) {
@@ -112,6 +113,23 @@ CUresult cuDeviceGet(CUdevice *device, int index) {
 
 CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) {
     *context = retain(device);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned *flags, int *active) {
+    *flags = 0;
+    *active = contexts[device].made;
+    return CUDA_SUCCESS;
+}
+
+/* The double's errors end the process, so it has nothing to log. */
+CUresult cuLogsRegisterCallback(CUlogsCallback, void *, CUlogsCallbackHandle *) {
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxSetCurrent(CUcontext context) {
+    if (!stack.empty()) stack.pop_back();
+    if (context) stack.push_back(context);
     return CUDA_SUCCESS;
 }
 

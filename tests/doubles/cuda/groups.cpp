@@ -178,6 +178,11 @@ ncclResult_t ncclBroadcast(const void *input, void *output, size_t count, ncclDa
     return submit({__func__, comm, {}, input, output, {count, BROADCAST, type, 0, root}}, stream);
 }
 
+ncclResult_t ncclBcast(void *buffer, size_t count, ncclDataType_t type, int root, ncclComm_t comm,
+                       cudaStream_t stream) {
+    return ncclBroadcast(buffer, buffer, count, type, root, comm, stream);
+}
+
 ncclResult_t ncclAllGather(const void *input, void *output, size_t count, ncclDataType_t type,
                            ncclComm_t comm, cudaStream_t stream) {
     return submit({__func__, comm, {}, input, output, {count, ALLGATHER, type, 0, 0}}, stream);
@@ -191,5 +196,17 @@ ncclResult_t ncclSend(const void *input, size_t count, ncclDataType_t type, int 
 ncclResult_t ncclRecv(void *output, size_t count, ncclDataType_t type, int peer, ncclComm_t comm,
                       cudaStream_t stream) {
     return submit({__func__, comm, {}, nullptr, output, {count, RECEIVE, type, 0, peer}}, stream);
+}
+
+/* As in NCCL, this is made of messages, and so connects every pair. */
+ncclResult_t ncclAlltoAll(const void *input, void *output, size_t count, ncclDataType_t type,
+                          ncclComm_t comm, cudaStream_t stream) {
+    ncclGroupStart();
+    for (int peer = 0; peer < comm->size && count; ++peer) {
+        const size_t offset = peer * count * bytes_of(type);
+        ncclSend(static_cast<const char *>(input) + offset, count, type, peer, comm, stream);
+        ncclRecv(static_cast<char *>(output) + offset, count, type, peer, comm, stream);
+    }
+    return ncclGroupEnd();
 }
 }

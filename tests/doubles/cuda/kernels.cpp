@@ -6,6 +6,7 @@
 #include <dlfcn.h>
 #include <map>
 #include <string>
+#include <unistd.h>
 
 #include "bodies.h"
 #include "double.h"
@@ -16,8 +17,11 @@ namespace {
 
 /* Few enough to be quick, and no divisor of a warp. */
 constexpr size_t THREADS = 3;
+constexpr int64_t CYCLES_PER_US = 2000;
 
 struct Kernel {
+    /* torch registers tens of thousands, so a name is demangled at its first use. */
+    const char *mangled;
     std::string name;
     const Body *body = nullptr;
     Devices loaded;
@@ -29,10 +33,37 @@ struct Configuration {
     cudaStream_t stream;
 };
 
-/* The bytes of one allocation that the running kernel has read and written. */
+/* The bytes of one allocation that the running kernel has read and written. A caching allocator
+ * puts other tensors between a kernel's own, so they are kept by block of such an allocator's. */
 struct Footprint {
+    static constexpr uintptr_t BLOCK = 512;
+    struct Part {
+        uint16_t low = BLOCK, high = 0;
+    };
+
     uintptr_t start, end, shadow;
-    uintptr_t low[2] = {~uintptr_t{0}, ~uintptr_t{0}}, high[2] = {};
+    std::vector<Part> parts[2] = {};
+
+    void add(uintptr_t from, uintptr_t to, Use use) {
+        for (from -= start, to -= start; from < to; from += BLOCK - from % BLOCK) {
+            if (parts[use].size() <= from / BLOCK) parts[use].resize(from / BLOCK + 1);
+            Part &part = parts[use][from / BLOCK];
+            part.low = std::min<uintptr_t>(part.low, from % BLOCK);
+            part.high = std::max<uintptr_t>(part.high, std::min(BLOCK, from % BLOCK + to - from));
+        }
+    }
+
+    /* Visits the device address and length of each run of neighbouring blocks. */
+    template <typename Visit> void each_run(Use use, Visit visit) const {
+        const std::vector<Part> &all = parts[use];
+        for (size_t block = 0; block < all.size(); ++block) {
+            if (!all[block].high) continue;
+            const uintptr_t from = block * BLOCK + all[block].low;
+            while (block + 1 < all.size() && all[block + 1].high) ++block;
+            visit(reinterpret_cast<void *>(start - shadow + from),
+                  block * BLOCK + all[block].high - from);
+        }
+    }
 };
 
 auto &kernels = *new std::map<const void *, Kernel>;
@@ -55,14 +86,20 @@ std::string demangled(const char *name) {
     return plain;
 }
 
+/* The one kernel of torch's that runs here: that of torch.cuda._sleep. */
+bool is_sleep(const Kernel &kernel) { return kernel.name.ends_with("::spin_kernel(long)"); }
+
 Kernel &kernel_at(const void *function) {
     const auto found = kernels.find(function);
     REQUIRE(found != kernels.end(), "%p is no kernel", function);
     Kernel &kernel = found->second;
+    if (kernel.name.empty()) kernel.name = demangled(kernel.mangled);
+    if (is_sleep(kernel)) return kernel;
     for (const Body *body = BODIES; !kernel.body && body->mangled; ++body)
         if (kernel.name.find("run<" + demangled(body->mangled) + ">(") != std::string::npos)
             kernel.body = body;
-    REQUIRE(kernel.body, "ALCOLL_KERNELS lacks the body of %s", kernel.name.c_str());
+    REQUIRE(kernel.body, "neither ALCOLL_KERNELS nor aten.cpp stands in for %s",
+            kernel.name.c_str());
     return kernel;
 }
 
@@ -86,8 +123,7 @@ inline void observe(uintptr_t address, size_t bytes, Use use) {
         if (each.start <= address && address < each.end) found = &each;
     if (!found && !(found = discover(address))) return;
     REQUIRE(address + bytes <= found->end, "%s is out of bounds", running.name);
-    found->low[use] = std::min(found->low[use], address);
-    found->high[use] = std::max(found->high[use], address + bytes);
+    found->add(address, address + bytes, use);
 }
 
 void execute(Stream &on, const Kernel &kernel, const std::vector<uint64_t> &words) {
@@ -99,13 +135,12 @@ void execute(Stream &on, const Kernel &kernel, const std::vector<uint64_t> &word
     running.footprints.clear();
     for (size_t thread = THREADS; thread--;) kernel.body->run(words.data(), thread, THREADS);
     for (const Footprint &each : running.footprints)
-        for (const Use use : {READ, WRITE}) {
-            if (!each.high[use]) continue;
-            const void *first = reinterpret_cast<void *>(each.low[use] - each.shadow);
-            touch(on, first, each.high[use] - each.low[use], use, running.name);
-            REQUIRE(reaches(on.device, first), "%s on device %d uses another device's memory",
-                    running.name, on.device);
-        }
+        for (const Use use : {READ, WRITE})
+            each.each_run(use, [&](const void *first, size_t bytes) {
+                touch(on, first, bytes, use, running.name);
+                REQUIRE(reaches(on.device, first), "%s on device %d uses another device's memory",
+                        running.name, on.device);
+            });
 }
 
 } // namespace
@@ -134,8 +169,10 @@ char __cudaInitModule(void **) { return 1; }
 void __cudaRegisterFunction(void **, const char *function, char *, const char *name, int, uint3 *,
                             uint3 *, dim3 *, dim3 *, int *) {
     const Lock lock(state);
-    kernels[function].name = demangled(name);
+    kernels[function].mangled = name;
 }
+
+void __cudaRegisterVar(void **, char *, char *, const char *, int, size_t, int, int) {}
 
 unsigned __cudaPushCallConfiguration(dim3 grid, dim3 block, size_t shared, cudaStream_t stream) {
     configuration = {grid, block, shared, stream};
@@ -170,6 +207,11 @@ cudaError_t cudaLaunchKernel(const void *function, dim3 grid, dim3 block, void *
     const char *name = kernel.name.c_str();
     Stream &stream = stream_of(handle);
     REQUIRE(stream.device == current_device(), "%s is launched on another device's stream", name);
+    count("kernel launches");
+    if (is_sleep(kernel)) {
+        const int64_t cycles = *static_cast<int64_t *>(arguments[0]);
+        return enqueue(stream, [=](Stream &) { usleep(cycles / CYCLES_PER_US); }), cudaSuccess;
+    }
     REQUIRE(kernel.loaded[stream.device],
             "%s is loaded at its first launch, which can wait for every stream", name);
     REQUIRE(grid.x - 1 < INT32_MAX && block.x - 1 < 1024 && !shared &&
@@ -179,7 +221,6 @@ cudaError_t cudaLaunchKernel(const void *function, dim3 grid, dim3 block, void *
     __builtin_memcpy(words.data(), arguments[0], kernel.body->bytes);
     for (uint64_t &word : words)
         if (is_device(reinterpret_cast<void *>(word))) word += SHADOW;
-    count("kernel launches");
     enqueue(stream, [&kernel, words](Stream &on) { execute(on, kernel, words); });
     return cudaSuccess;
 }

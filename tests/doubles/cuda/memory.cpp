@@ -14,8 +14,9 @@
 namespace doubles {
 namespace {
 
-constexpr size_t ALIGNMENT = 256, PAGE = 4096;
-constexpr size_t HISTORY = 64;
+constexpr size_t ALIGNMENT = 512, PAGE = 4096;
+/* One allocation of torch's holds many tensors. */
+constexpr size_t HISTORY = 512;
 
 struct Access {
     size_t from, to, stream;
@@ -147,6 +148,17 @@ void *allocate_on(Stream &stream, size_t bytes, Pool *pool) {
         charge(memory.device, memory.bytes);
     });
     return memory.start;
+}
+
+void free_now(void *address) {
+    const Lock lock(state);
+    const Allocation *memory = find(address);
+    REQUIRE(memory && memory->start == address && !memory->pool,
+            "%p is freed twice, or is not from cudaMalloc or cudaHostAlloc", address);
+    if (memory->device != PINNED) return charge(memory->device, -memory->bytes), forget(*memory);
+    pinned_bytes -= memory->bytes;
+    munmap(address, memory->bytes + 1);
+    allocations.erase(address);
 }
 
 void free_on(Stream &stream, void *address) {

@@ -1,4 +1,5 @@
 /* The life of a communicator in the NCCL double, and which thread may call it when. */
+#include <algorithm>
 #include <condition_variable>
 #include <cstdio>
 #include <cstring>
@@ -17,12 +18,6 @@ using namespace doubles;
 
 namespace {
 
-/* Peers open the memfd through its maker's /proc entry, so there is no file to leave behind. */
-struct Token {
-    char name[48];
-    int process, descriptor;
-};
-
 auto &live = *new std::set<ncclComm_t>;
 auto &released = *new std::condition_variable_any;
 std::atomic<const char *> last_error{""};
@@ -30,13 +25,20 @@ thread_local char this_thread;
 
 int version() { return setting("DOUBLE_NCCL_VERSION", NCCL_VERSION_CODE); }
 
+std::string path_of(const Token &token) {
+    return "/proc/" + std::to_string(token.process) + "/fd/" + std::to_string(token.descriptor);
+}
+
+bool is_open(const Token &token) {
+    char target[128] = {};
+    return readlink(path_of(token).c_str(), target, sizeof target - 1) > 0 &&
+           std::strstr(target, token.name);
+}
+
 /* Null if the maker has gone, or has given the clique up. */
 Shared *open_clique(const Token &token, size_t bytes) {
-    char path[64], target[128] = {};
-    std::snprintf(path, sizeof path, "/proc/%d/fd/%d", token.process, token.descriptor);
-    if (readlink(path, target, sizeof target - 1) < 0 || !std::strstr(target, token.name))
-        return nullptr;
-    const int file = open(path, O_RDWR | O_CLOEXEC);
+    if (!is_open(token)) return nullptr;
+    const int file = open(path_of(token).c_str(), O_RDWR | O_CLOEXEC);
     void *memory = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
     close(file);
     return memory == MAP_FAILED ? nullptr : static_cast<Shared *>(memory);
@@ -76,6 +78,17 @@ ncclResult_t meet(ncclComm &comm) {
     if (int(buses.size()) == comm.size) return ncclSuccess;
     last_error = "Duplicate GPU detected : two ranks are both on one CUDA device";
     return ncclInvalidUsage;
+}
+
+ncclResult_t join(ncclComm_t *made, Token token, int size, int rank, int device, bool blocking) {
+    ncclComm_t comm = *made = arrive(token, size, rank, device, blocking);
+    return perform({comm}, [comm, token] {
+        const ncclResult_t result = meet(*comm);
+        /* One process may have several ranks, and the number may come to mean another file. */
+        const Lock lock(state);
+        if (token.process == getpid() && is_open(token)) close(token.descriptor);
+        return result;
+    });
 }
 
 /* Like NCCL, this waits for the communicator's work, and for its graphs to be destroyed. */
@@ -176,17 +189,42 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t *made, int size, ncclUniqueId id,
     REQUIRE(!is_in_group(), "initialisation in a group is not modelled");
     Token token;
     std::memcpy(&token, &id, sizeof token);
-    ncclComm_t comm = *made =
-        arrive(token, size, rank, current_device(), !config || config->blocking != 0);
-    return perform({comm}, [comm, token] {
-        const ncclResult_t result = meet(*comm);
-        if (token.process == getpid()) close(token.descriptor);
-        return result;
-    });
+    return join(made, token, size, rank, current_device(), !config || config->blocking != 0);
 }
 
 ncclResult_t ncclCommInitRank(ncclComm_t *made, int size, ncclUniqueId id, int rank) {
     return ncclCommInitRankConfig(made, size, id, rank, nullptr);
+}
+
+ncclResult_t ncclCommSplit(ncclComm_t parent, int color, int key, ncclComm_t *made,
+                           ncclConfig_t *config) {
+    REQUIRE(parent->blocking, "a split of a non-blocking communicator is not modelled");
+    Lock lock(state);
+    claim(parent, __func__);
+    count(__func__);
+    const int turn = parent->splits++;
+    lock.unlock();
+    Shared &shared = *parent->shared;
+    const auto wish_of = [&](int rank) -> auto & { return shared.members[rank].splits[turn % 2]; };
+    ncclUniqueId id;
+    if (const ncclResult_t error = ncclGetUniqueId(&id)) return error;
+    auto &own = wish_of(parent->rank) = {color, key, {}};
+    std::memcpy(&own.token, &id, sizeof(Token));
+    if (++shared.splits % parent->size == 0) ring_bells(*parent);
+    const ncclResult_t result = perform({parent}, [&] {
+        const auto has_all = [&] { return shared.splits >= (turn + 1) * parent->size; };
+        return await(*parent, has_all) ? ncclSuccess : ncclInternalError;
+    });
+    std::vector<std::pair<int, int>> part;
+    for (int rank = 0; rank < parent->size; ++rank)
+        if (wish_of(rank).color == color) part.emplace_back(wish_of(rank).key, rank);
+    std::sort(part.begin(), part.end());
+    const int rank = std::ranges::find(part, std::pair(key, parent->rank)) - part.begin();
+    const bool is_left_out = result != ncclSuccess || color == NCCL_SPLIT_NOCOLOR;
+    if (is_left_out || rank != 0) close(own.token.descriptor);
+    if (is_left_out) return *made = nullptr, result;
+    const Token token = wish_of(part[0].second).token;
+    return join(made, token, part.size(), rank, parent->device, !config || config->blocking != 0);
 }
 
 ncclResult_t ncclCommInitAll(ncclComm_t *comms, int count, const int *devices) {
@@ -233,6 +271,10 @@ ncclResult_t ncclCommCount(const ncclComm_t comm, int *count) {
     REQUIRE(live.count(comm), "ncclCommCount on a communicator that is aborted or destroyed");
     REQUIRE(!comm->unconfirmed, "ncclCommCount before the last call was seen to end");
     return *count = comm->size, ncclSuccess;
+}
+
+ncclResult_t ncclCommUserRank(const ncclComm_t comm, int *rank) {
+    return *rank = comm->rank, ncclSuccess;
 }
 
 ncclResult_t ncclCommFinalize(ncclComm_t comm) {

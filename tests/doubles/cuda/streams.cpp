@@ -29,6 +29,7 @@ struct Capture {
     Graph graph;
     /* For each stream, its last captured work. */
     Clock last;
+    uint64_t id = tick();
 };
 
 namespace {
@@ -75,6 +76,7 @@ Work reaching(const Mark &mark) {
         const Lock lock(state);
         mark->clock = on.clock;
         mark->clock.set(on.id, tick());
+        mark->when = std::chrono::steady_clock::now();
         mark->reached = true;
         reached.notify_all();
     };
@@ -205,6 +207,19 @@ void synchronize(const Mark &mark) {
     reached.wait(lock, [&] { return mark->reached; });
 }
 
+void synchronize_device(int device) {
+    std::vector<Mark> ends;
+    Lock lock(state);
+    for (CUstream_st *stream : streams) {
+        if (stream->device != device) continue;
+        REQUIRE(!stream->capture, "the host waits for a device while a stream of it is captured");
+        if (!stream->queue.empty())
+            push(*stream, reaching(ends.emplace_back(std::make_shared<Marker>())));
+    }
+    lock.unlock();
+    for (const Mark &end : ends) synchronize(end);
+}
+
 bool is_idle(Stream &stream) {
     const Lock lock(state);
     REQUIRE(!stream.capture, "the host queries a captured stream");
@@ -240,6 +255,8 @@ Graph end_capture(Stream &origin) {
     capture->origin = nullptr;
     return std::move(capture->graph);
 }
+
+uint64_t capture_id(Stream &stream) { return stream.capture ? stream.capture->id : 0; }
 
 int exchange_capture_mode(int mode) { return std::exchange(capture_mode, mode); }
 
