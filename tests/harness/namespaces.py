@@ -8,6 +8,7 @@ which ends with its parent and takes the namespace's processes with it.
 import contextlib
 import functools
 import os
+import runpy
 import select
 import shutil
 import signal
@@ -180,13 +181,15 @@ def _network_of(process: str) -> str:
 
 
 def _kill_one_inside(network: str) -> bool:
+    # As a program, this file cannot import its package.
+    pidfds = runpy.run_path(str(Path(__file__).with_name("pidfds.py")))
     for process in filter(str.isdigit, os.listdir("/proc")):
         with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
             # Opened first, so that the signal cannot reach a later process with the same id.
-            pidfd = os.pidfd_open(int(process))
+            pidfd = pidfds["pidfd_open"](int(process))
             stack.callback(os.close, pidfd)
             if int(process) != os.getpid() and _network_of(process) == network:
-                signal.pidfd_send_signal(pidfd, signal.SIGKILL)
+                pidfds["pidfd_send_signal"](pidfd, signal.SIGKILL)
                 select.select([pidfd], [], [], 5)
                 return True
     return False

@@ -14,6 +14,7 @@ from pathlib import Path
 
 from harness import litter
 from harness.backends import BACKENDS
+from harness.pidfds import pidfd_open, pidfd_send_signal
 
 # Below pytest's own limit, so that a hang is reported with the ranks' stacks.
 TIMEOUT = 200
@@ -78,7 +79,7 @@ class Pool:
                 if wait([door], 0.1):
                     self.links.append(Connection(door.accept()[0].detach()))
                     self.pids.append(self.links[-1].recv())
-                    self.pidfds.append(os.pidfd_open(self.pids[-1]))
+                    self.pidfds.append(pidfd_open(self.pids[-1]))
                 elif self.launcher.poll() is not None or time.monotonic() > deadline:
                     self._fail(f"only {len(self.links)} of {self.size} ranks started")
         ranks = self._collect(TIMEOUT)
@@ -143,7 +144,7 @@ class Pool:
     def _signal(self, number):
         for pidfd in self.pidfds:
             with contextlib.suppress(ProcessLookupError):
-                signal.pidfd_send_signal(pidfd, number)
+                pidfd_send_signal(pidfd, number)
 
     @contextlib.contextmanager
     def _closing_on_failure(self):
