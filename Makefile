@@ -16,11 +16,13 @@ packages.mpich := --group mpich mpi4py numpy
 packages.impi := impi-devel mpi4py numpy
 packages.cuda := --group nvcc --group nccl
 packages.oneccl := --group oneccl
-# The oldest frameworks that are tested. torch 2.6's compiler needs setuptools, and does not say so.
-packages.old-torch := --group test scikit-learn 'torch==2.6.*' setuptools
+# The oldest frameworks that are tested.
 # The newest Keras cannot save a model with the NumPy 1 that this TensorFlow needs.
 packages.old-tf := --group test scikit-learn 'tensorflow-cpu==2.16.*' 'keras==3.3.*'
 packages.old-jax := --group test scikit-learn jax==0.4.38
+TORCH_RELEASES ?= 2.6 2.7 2.8 2.9 2.10 2.11 2.12 2.13 2.14 2.15 2.16
+# conda-forge's CPU builds are a third of the size of PyPI's, but not every release has one.
+TORCH_FROM_CONDA := $(if $(HAS_CONDA),2.6 2.7 2.8 2.9 2.10 2.12 2.13 2.14)
 
 # Property tests draw the same cases in every run, unless another seed is given.
 export PROPTEST_RNG_SEED ?= 0
@@ -29,7 +31,8 @@ unexport MAKEFLAGS MFLAGS
 export MATURIN_NO_MISSING_BUILD_BACKEND_WARNING := 1
 BUILD := $(BIN)/maturin build --release --locked --interpreter $(BIN)/python --out dist
 
-.PHONY: demo plugins test quick old-frameworks soak fuzz memcheck lint bench release installs aarch64 clean
+.PHONY: demo plugins test quick old-frameworks torch-releases soak fuzz memcheck lint bench
+.PHONY: release installs aarch64 clean
 
 demo: .venv/.alcoll
 	$(INSTALL) numpy
@@ -52,7 +55,7 @@ test-builder: .venv/.test
 test-build: .venv/.plugins .venv/.test .venv/.frameworks test-builder
 	nice $(BIN)/pytest -p no:cacheprovider tests/build
 
-test-jobs: .venv/.plugins .venv/.test .venv/.frameworks test-builder
+test-jobs: .venv/.plugins .venv/.test .venv/.frameworks .envs/torch-2.11/.ready test-builder
 	$(BIN)/pytest --ignore tests/build
 
 quick: .venv/.alcoll .venv/.test
@@ -75,12 +78,21 @@ memcheck: .venv/.plugins .venv/.test
 	PYTHONPATH=tests $(BIN)/python -m soak.memcheck $(BACKENDS)
 
 # The training tests, with the same wheel.
-old-frameworks: .venv/.plugins $(patsubst %,.envs/old-%/.ready,torch tf jax)
-	for old in .envs/old-*; do \
+old-frameworks: .venv/.plugins $(patsubst %,.envs/old-%/.ready,tf jax)
+	for old in .envs/old-tf .envs/old-jax; do \
 		$(BIN)/uv pip install --quiet --reinstall --python $$old/bin/python dist/*.whl || exit; done
-	.envs/old-torch/bin/python -m pytest tests/training/torch tests/training/c10d
 	.envs/old-tf/bin/python -m pytest tests/training/tensorflow
 	.envs/old-jax/bin/python -m pytest tests/training/jax
+
+# One release at a time, and on after a failure. Without bytecode, imports take most of the time.
+TORCH_TESTS ?= tests/training/c10d tests/training/torch
+torch-releases: .venv/.plugins $(TORCH_RELEASES:%=.envs/torch-%/.ready)
+	unset PYTHONDONTWRITEBYTECODE; failed=; for release in $(TORCH_RELEASES); do \
+		echo "torch $$release"; python=.envs/torch-$$release/bin/python; \
+		$(BIN)/uv pip install --quiet --reinstall --python $$python dist/*.whl && \
+		$$python -m pytest $(TORCH_TESTS) -k 'not test_a_middle_release' \
+		|| failed="$$failed $$release"; done; \
+	test -z "$$failed" || { echo "Failed on torch$$failed."; false; }
 
 lint: .venv/.lint .venv/.test .venv/.frameworks $(if $(HAS_CONDA),.envs/actionlint/.ready)
 	cargo fmt --all --check
@@ -156,6 +168,15 @@ READY = && touch $@ || { echo "The toolchain in $(@D) did not install."; test -z
 .envs/icpx/.ready:
 	micromamba create --yes --quiet --prefix "$(CURDIR)/$(@D)" --override-channels -c conda-forge \
 		dpcpp_linux-64=2025.3.2 'intel-opencl-rt=2025.3.*' $(READY)
+
+# torch 2.6's compiler needs setuptools, and does not say so.
+.envs/torch-%/.ready: | $(BIN)/uv
+	$(if $(filter $*,$(TORCH_FROM_CONDA)), \
+		micromamba create --yes --quiet --prefix "$(CURDIR)/$(@D)" --override-channels \
+			-c conda-forge 'pytorch=$*.*=cpu*' 'python>=3.11' python-gil, \
+		$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)) && \
+	$(BIN)/uv pip install --quiet --python $(@D)/bin/python \
+		--group test scikit-learn setuptools 'torch==$*.*' $(READY)
 
 conda.actionlint := actionlint
 conda.newest-python := python

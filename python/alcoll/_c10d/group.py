@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._C import _distributed_c10d as c10d
 
-from _alcoll_torch import DEVICES
+from _alcoll_torch import DEVICES, NAME
 from alcoll._c10d import joining
 from alcoll._c10d.calls import Calls, State
 from alcoll._c10d.tensors import OPS
@@ -36,9 +36,19 @@ class Backend(Calls, c10d.Backend):
     def supports_splitting(self) -> bool:
         return self._may_split
 
+    @property
+    def options(self) -> Any:
+        return c10d.Backend.Options(NAME)
+
     # torch calls these on a backend that splits. Only members take part, at their first call.
     def eager_connect_single_device(self, device: object) -> None: ...
     def perform_nocolor_split(self, device: object) -> None: ...
+
+
+# On torch 2.14 and 2.15, reading an inherited capability or `options` recurses without end.
+for _name, _member in vars(c10d.Backend).items():
+    if "supports_" in _name and isinstance(_member, property) and _name not in vars(Backend):
+        setattr(Backend, _name, False)
 
 
 class ProcessGroup(Calls, c10d.ProcessGroup):
@@ -46,7 +56,13 @@ class ProcessGroup(Calls, c10d.ProcessGroup):
     supports_splitting = supports_coalescing = False
 
     def __init__(self, store: Any, state: State, members: Sequence[int]) -> None:
-        c10d.ProcessGroup.__init__(self, store, state.comm.rank(), state.comm.size())
+        rank, size = state.comm.rank(), state.comm.size()
+        try:
+            # The only way to give C++ the store, which it uses without a check.
+            c10d.ProcessGroup.__init__(self, store, rank, size)
+        except TypeError:
+            # Some releases cannot make a subclass with that constructor.
+            c10d.ProcessGroup.__init__(self, rank, size)
         self._state, self._members, self._store = state, members, store
         self._name = self._description = ""
         self._allreduce = state.comm.allreduce_
@@ -92,6 +108,9 @@ class ProcessGroup(Calls, c10d.ProcessGroup):
         group = ProcessGroup(c10d.PrefixStore(f"{name}/", self._store), state, members)
         group._name, group._description = name, group_desc or "undefined"
         return group
+
+    def get_group_store(self) -> Any:
+        return self._store
 
     @property
     def _device_types(self) -> list[torch.device]:

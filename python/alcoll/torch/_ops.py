@@ -17,6 +17,7 @@ from torch._higher_order_ops import effects
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from alcoll._native import Communicator, Error, flatten, world
+from alcoll.torch._inductor import keep_order
 from alcoll.torch._transposes import Call, has_gradient, share, transpose
 
 Kernel = Callable[..., Any]
@@ -160,7 +161,13 @@ def _define(name: str, arguments: str, real: Kernel, fake: Kernel) -> None:
         tags=[] if unsafe is None else [unsafe],
     )
     _library.impl(name, _with_filler(real), "CompositeExplicitAutograd")
-    torch.library.register_fake(f"alcoll::{name}", _with_filler(fake), lib=_library)
+
+    def traced(*arguments: Any) -> Any:
+        # inductor comes here as it lowers a call, so before it orders that and the next.
+        keep_order()
+        return fake(*arguments)
+
+    torch.library.register_fake(f"alcoll::{name}", _with_filler(traced), lib=_library)
     overload = getattr(torch.ops.alcoll, name).default
     effects._register_effectful_op(overload, effects._EffectType.ORDERED)
     torch.fx.node.has_side_effect(overload)

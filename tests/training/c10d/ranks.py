@@ -2,12 +2,18 @@
 
 import functools
 import inspect
+from importlib.metadata import version
 
 from harness import Framework, equal, with_pool
 
 torch = Framework("torch")
 dist = Framework("torch.distributed")
 SIZE = 3
+
+
+def torch_release() -> tuple[int, ...]:
+    """Such as (2, 11), without importing torch."""
+    return tuple(map(int, version("torch").split(".")[:2]))
 
 
 def run_body(world, source, name):

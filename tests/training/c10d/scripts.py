@@ -14,7 +14,8 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 from harness import equal, raises
-from training.c10d.models import check_weights, ddp, train
+from training.c10d.models import check_weights, ddp, fsdp2, train
+from training.c10d.ranks import check, total, values
 
 
 def start(*functions):
@@ -108,6 +109,28 @@ def spawned():
     equal(start(*[same_store] * 2), [0] * 2, "same_store")
     equal(start(alone), [0], "alone")
     equal(start(*[dying] * 2), [0, -signal.SIGKILL], "dying")
+
+
+def essentials() -> None:
+    """What must work on every release, for the price of one `import torch`."""
+
+    def main(rank: int) -> None:
+        join("essentials", rank, 2)
+        check_job(rank, 2)
+        check_weights([weight.full_tensor() for weight in train(fsdp2(), [rank])], "FSDP2")
+        group, both = dist.new_group(), [values(0, 2), values(1, 2)]
+        dist.all_reduce(x := values(rank, 2), group=group, async_op=True).wait()
+        check(x, total(2, ranks=[0, 1]), "all_reduce")
+        dist.all_gather_into_tensor(x := torch.zeros(4), both[rank], group)
+        check(x, torch.cat(both), "all_gather_into_tensor")
+        dist.all_to_all_single(x := torch.zeros(2), both[rank], group=group)
+        check(x, torch.stack(both)[:, rank], "all_to_all_single")
+        dist.destroy_process_group()
+
+    equal(torch.__version__.split(".")[:2], sys.argv[2].split("."), "the release")
+    for module in ("torch._dynamo", "torch.distributed.fsdp"):
+        importlib.import_module(module)
+    equal(start(main, main), [0, 0], "essentials")
 
 
 if __name__ == "__main__":

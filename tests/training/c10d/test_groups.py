@@ -5,7 +5,7 @@ import os
 import warnings
 
 from harness import Framework, equal, needs, raises
-from training.c10d.ranks import SIZE, check, dist, in_group, torch, total, values
+from training.c10d.ranks import SIZE, check, dist, in_group, torch, torch_release, total, values
 
 import alcoll
 
@@ -51,14 +51,33 @@ def test_members_alone_make_a_group(rank):
 
 
 @in_group
+def test_a_group_has_its_store(rank: int) -> None:
+    store = dist.new_group().get_group_store()
+    store.set(f"rank {rank}", str(rank))
+    equal([int(store.get(f"rank {peer}")) for peer in range(SIZE)], [*range(SIZE)], "the keys")
+    dist.barrier()
+
+
+@in_group
+def test_the_backend_tells_its_capabilities(rank: int) -> None:
+    backend = dist.group.WORLD._get_backend(torch.device("cpu"))
+    answers = {name: getattr(backend, name) for name in dir(backend) if "supports_" in name}
+    claims = [name for name, answer in answers.items() if answer is True]
+    has_backend = torch_release() >= (2, 14)
+    equal(claims, ["supports_splitting"] if has_backend else [], "the capabilities")
+    if has_backend:
+        equal(backend.options.backend, "alcoll", "the options")
+
+
+@in_group
 def test_split_group(rank):
-    if hasattr(dist.Backend, "_ensure_backend_registered"):
+    if torch_release() >= (2, 15):
         group = dist.split_group(split_ranks=[[2, 0]])
         if rank != 1:
             equal(group.rank(), [2, 0].index(rank), "the order")
             check_group(group, rank, [2, 0])
     else:
-        with raises(RuntimeError, "a torch that splits only NCCL's groups"):
+        with raises(RuntimeError, "a torch that splits only on a device", "No device associated"):
             dist.split_group(split_ranks=[[0, 2]])
 
 

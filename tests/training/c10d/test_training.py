@@ -1,14 +1,12 @@
 """Stock DDP and FSDP2."""
 
-from importlib.metadata import version
-
 import pytest
 from harness import Framework, equal, needs, raises
 from training.c10d.models import check_weights, ddp, fsdp2, train
-from training.c10d.ranks import SIZE, check, dist, in_group, torch
+from training.c10d.ranks import SIZE, check, dist, in_group, torch, torch_release
 
 pytestmark = needs("torch")
-IS_OLD = not pytestmark.args[0] and version("torch").startswith("2.6.")
+IS_OLD = not pytestmark.args[0] and torch_release() < (2, 7)
 hooks = Framework("torch.distributed.algorithms.ddp_comm_hooks.default_hooks")
 power = Framework("torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook")
 
