@@ -19,6 +19,7 @@ from alcoll._adapters.torch import (
     check_torch_subclass,
     torch_model,
     torch_over,
+    torch_scratch,
     torch_version_bumper,
     torch_xpu_queue,
 )
@@ -31,6 +32,7 @@ __all__ = [
     "numpy_over",
     "torch_model",
     "torch_over",
+    "torch_scratch",
     "torch_version_bumper",
     "torch_xpu_queue",
     "with_dtype",

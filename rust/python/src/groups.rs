@@ -12,7 +12,7 @@ use crate::communicator::PyCommunicator;
 use crate::device::Ready;
 use crate::errors::{interruptibly, raise, raise_after_wait};
 use crate::plan::Plan;
-use crate::{graph, session};
+use crate::session;
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<Groups>()
@@ -179,14 +179,12 @@ impl Groups {
         };
         let calls = messages.iter().map(&mut describe).collect::<PyResult<_>>();
         let ready = calls.and_then(|calls| Ready::batch(py, &comm, &plan, calls));
-        let ready = ready
-            .map_err(|error| graph::forbid(py, error))
-            .inspect_err(|error| {
-                let reason = format!("batch_isend_irecv rejected its arguments: {error}");
-                messages
-                    .iter()
-                    .for_each(|message| comm.reject(kind_of(message), &reason));
-            })?;
+        let ready = ready.inspect_err(|error| {
+            let reason = format!("batch_isend_irecv rejected its arguments: {error}");
+            messages
+                .iter()
+                .for_each(|message| comm.reject(kind_of(message), &reason));
+        })?;
         ready.run(py, &comm, plan, "batch_isend_irecv")
     }
 
