@@ -32,7 +32,7 @@ export MATURIN_NO_MISSING_BUILD_BACKEND_WARNING := 1
 BUILD := $(BIN)/maturin build --release --locked --interpreter $(BIN)/python --out dist
 
 .PHONY: demo plugins test quick old-frameworks torch-releases soak fuzz memcheck lint bench
-.PHONY: release installs aarch64 clean
+.PHONY: release gpu-kit installs aarch64 clean
 
 demo: .venv/.alcoll
 	$(INSTALL) numpy
@@ -114,6 +114,20 @@ release: .venv/.build .venv/.cmake .venv/.release $(TOOLCHAINS) .envs/manylinux/
 		$(BIN)/python build_support/release/assemble.py .envs/manylinux $(RELEASE)
 	$(BIN)/python build_support/release/audit.py $(RELEASE)/*.whl
 
+# What `tests/gpu/run.py --kit gpu-kit` needs on a machine with a GPU, but no Rust and no index.
+# alcoll's wheel is made as a release's is, so it suits any Python and glibc there. See docs/gpu.md.
+GPU_PYTHON ?= 3.12
+NVIDIA = $$(echo "$(CURDIR)"/.envs/cuda/lib/python*/site-packages/nvidia)
+gpu-kit: .venv/.build .venv/.release .envs/cuda/.ready .envs/manylinux/.ready
+	ALCOLL_NCCL=on ALCOLL_CUDA_HOME="$(NVIDIA)/cu13" ALCOLL_NCCL_HOME="$(NVIDIA)/nccl" \
+		ALCOLL_MPI=off ALCOLL_SYCL=off ALCOLL_ONECCL=off \
+		$(BIN)/python build_support/release/assemble.py .envs/manylinux $@
+	rm $@/*.tar.gz
+	$(BIN)/uv tool run --quiet --from 'pip>=25.1' pip download --quiet --group test --dest $@ \
+		--only-binary :all: --python-version $(GPU_PYTHON) \
+		$(patsubst %,--platform manylinux%_x86_64,_2_28 _2_27 _2_17 2014)
+	du -sh $@
+
 # Installs what `make release` left, and the checkout, in every way that the docs name.
 installs: .venv/.test .venv/.cmake .envs/newest-python/.ready
 	$(BIN)/pytest --verbose tests/build/installs.py
@@ -124,7 +138,7 @@ aarch64: .envs/aarch64/.ready
 		cargo check --locked --workspace --target aarch64-unknown-linux-gnu
 
 clean:
-	rm -rf .venv .envs dist target
+	rm -rf .venv .envs dist gpu-kit target
 
 $(BIN)/uv:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("alcoll needs Python 3.11 or later. Name one: make PYTHON=python3.12")'
