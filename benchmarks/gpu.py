@@ -1,37 +1,79 @@
-"""Time alcoll on CUDA tensors in turns with its rivals, and print Markdown.
+"""Measure alcoll on CUDA tensors beside its rivals, and print Markdown.
 
 The cases:
-  nccl           host time for each call, and bandwidth, against torch.distributed on NCCL
+  calls          host time for each call, blocking and async; on the double also its launches
+  bandwidth      sum and avg in float32 and bfloat16, broadcast and allgather
+  memory         device memory beyond the caller's tensors, with a job for each contender
   kernels        alcoll's kernels against a copy on the device that moves as many bytes
   host-transfer  bandwidth against torch.distributed on gloo
+
+The first three set alcoll's own API, and torch.distributed on alcoll, against torch.distributed on
+NCCL. Contenders that are timed take turns in the same processes, on the same tensors.
 
 Each rank takes a GPU of its own if there are enough. Otherwise all share the first, and NCCL
 connects them through loopback sockets: ratios then mean something, but bandwidths do not.
 
-The exit status is 1 if a job fails or a result is wrong. A missed target does not change it.
+The exit status is 1 if a job fails or a result is wrong. A missed aim does not change it.
 """
 
 import argparse
+import importlib
 import importlib.util
 import json
+import math
 import os
 import signal
+import statistics
 import subprocess
 import sys
 import tempfile
+import time
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import report
-from cases import Case, Contender
 from jobs import JobError
-from launchers import Team
+from report import Record
 
 import alcoll
-from alcoll._cli.options import byte_sizes, rank_count
+from alcoll._cli.options import byte_sizes, rank_count, show_size
 
 _HERE = Path(__file__).resolve().parent
-_SIZES = {"nccl": "4Mi,64Mi", "kernels": "1536Mi", "host-transfer": "64Mi"}
+_SIZES = {
+    "calls": "1Ki",
+    "bandwidth": "4Mi,64Mi",
+    "memory": "64Mi",
+    "kernels": "1536Mi",
+    "host-transfer": "64Mi",
+}
+# The double's speed at moving data says nothing.
+_ON_DOUBLE = {"calls": "16Mi", "memory": "16Mi"}
+
+
+class _Table(NamedTuple):
+    title: str
+    # The least ratio of the rival's cost to alcoll's, in every row.
+    aim: float
+    # The figure for a cost and a size.
+    figure: Callable[[float, int], float] = lambda seconds, nbytes: nbytes / seconds / 1e9
+    digits: int = 2
+
+
+_TABLES = {
+    "host time": _Table("Host time for each call, µs", 1, lambda seconds, _: seconds * 1e6, 1),
+    "launches": _Table("Launches for each call, NCCL's and others", 1, lambda count, _: count, 0),
+    "bandwidth": _Table("Bandwidth, GB/s", 0.98),
+    "memory": _Table("Peak device memory of a rank, MiB", 1, lambda used, _: used / 2**20, 0),
+    "kernels": _Table("Kernels, GB/s", 0.8),
+    "host-transfer": _Table("Bandwidth of host-transfer, GB/s", 1.5),
+}
+
+
+class _Machine(NamedTuple):
+    description: str
+    share: bool
+    env: dict[str, str]
 
 
 def _arguments() -> argparse.Namespace:
@@ -41,21 +83,17 @@ def _arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("cases", nargs="*", metavar="CASE", help="default: all")
     add("-n", dest="ranks", type=rank_count, default=2, help="default: %(default)s")
-    add("--sizes", type=byte_sizes, help="for bandwidth; default: those of each case's target")
+    add("--sizes", type=byte_sizes, help="for all but host time; default: each case's own")
     add("--rounds", type=int, default=7, help="turns for each contender; default: %(default)s")
     add("--limit", type=float, default=300, help="seconds for each case; default: %(default)s")
-    add(
-        "--device",
-        choices=["cuda", "cpu"],
-        default="cuda",
-        help="cpu tries the script out, with shm and gloo in place of each backend",
-    )
-    add("--json", metavar="FILE", type=Path, help="also write every round's times here")
-    args = parser.parse_args()
-    known = [name for name in _SIZES if args.device == "cuda" or name != "kernels"]
+    add("--double", action="store_true", help="on the tests' double of CUDA and NCCL, with no GPU")
+    add("--json", metavar="FILE", type=Path, help="also write every round's costs here")
+    args = parser.parse_intermixed_args()
+    known = list(_ON_DOUBLE if args.double else _SIZES)
     args.cases = list(dict.fromkeys(args.cases)) or known
     if unknown := [name for name in args.cases if name not in known]:
-        parser.error(f"no case {unknown[0]!r} on {args.device}; choose from {', '.join(known)}")
+        where = " on the double" * args.double
+        parser.error(f"no case {unknown[0]!r}{where}; choose from {', '.join(known)}")
     if args.rounds < 1 or args.ranks < 2:
         parser.error("--rounds must be at least 1, and -n at least 2")
     if args.json and (args.json.is_dir() or not os.access(args.json.parent, os.W_OK)):
@@ -65,23 +103,52 @@ def _arguments() -> argparse.Namespace:
     return args
 
 
-def _measure(name: str, args: argparse.Namespace, share: bool) -> Any:
-    """Runs a case's job, whose rank 0 leaves its tables in a file."""
+def _double(ranks: int) -> _Machine:
+    remedy = "To set the double up, run: make plugins .venv/.test .venv/.frameworks"
+    if not importlib.util.find_spec("pytest"):
+        raise JobError(f"pytest is not installed. {remedy}")
+    import pytest
+
+    sys.path.append(str(_HERE.parent / "tests"))
+    try:
+        env = importlib.import_module("doubles.cuda.build").environment(torch=True)
+    except (pytest.skip.Exception, pytest.fail.Exception) as missing:
+        raise JobError(f"{missing}. {remedy}") from None
+    description = (
+        f"No GPU: {ranks} ranks on the double of CUDA and NCCL, whose own work is timed too"
+    )
+    return _Machine(description, False, env | {"DOUBLE_DEVICES": str(ranks)})
+
+
+def _gpus(ranks: int) -> _Machine:
+    if not (gpus := alcoll.devices()):
+        raise JobError("there is no NVIDIA GPU here. Pass --double, or run: alcoll doctor")
+    if len(gpus) < ranks:
+        return _Machine(f"{ranks} ranks share one {gpus[0].name}, through sockets", True, {})
+    return _Machine(f"{ranks} ranks on {ranks} x {gpus[0].name}", False, {})
+
+
+def _job(
+    name: str, contenders: list[str], args: argparse.Namespace, machine: _Machine, deadline: float
+) -> Any:
+    """Runs a job, whose rank 0 leaves its tables in a file."""
     with tempfile.TemporaryDirectory(prefix="alcoll-") as folder:
         settings = {
             "case": name,
-            "device": args.device,
-            "share": share,
-            "sizes": args.sizes or byte_sizes(_SIZES[name]),
+            "contenders": contenders,
+            "share": machine.share,
+            "on_double": args.double,
+            "sizes": args.sizes or byte_sizes((_ON_DOUBLE if args.double else _SIZES)[name]),
             "rounds": args.rounds,
             "folder": folder,
         }
         ranks, script = (1, "gpu_kernels.py") if name == "kernels" else (args.ranks, "gpu_rank.py")
         launcher = [sys.executable, "-m", "alcoll", "run", "-n", str(ranks)]
         command = [*launcher, sys.executable, str(_HERE / script), json.dumps(settings)]
-        with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=sys.stderr) as job:
+        env = os.environ | machine.env
+        with subprocess.Popen(command, env=env, stdin=subprocess.DEVNULL, stdout=sys.stderr) as job:
             try:
-                status = job.wait(args.limit)
+                status = job.wait(deadline - time.monotonic())
             except subprocess.TimeoutExpired:
                 raise JobError(f"case {name} did not end within {args.limit:g} s") from None
             finally:
@@ -92,57 +159,82 @@ def _measure(name: str, args: argparse.Namespace, share: bool) -> Any:
         return json.loads(Path(folder, "tables.json").read_text())
 
 
-def _summarise(table: dict[str, Any]) -> report.Record:
-    times = {int(nbytes): rounds for nbytes, rounds in table["times"].items()}
-    labels = next(iter(times.values()))
-    subject, *rivals = (Contender(label, Team("alcoll", 1)) for label in labels)
-    case = Case(table["title"], "", "torch", list(times), subject, rivals, None, table["target"])
-    return report.summarise(case, times)
+def _measure(name: str, args: argparse.Namespace, machine: _Machine) -> Any:
+    deadline = time.monotonic() + args.limit
+    contenders = ["alcoll", "torch on alcoll", "torch on nccl"]
+    if name == "host-transfer":
+        contenders = ["alcoll", "torch on gloo"]
+    if name != "memory":
+        return _job(name, contenders, args, machine, deadline)
+    # In one process, the first would pay for the kernels and pools that the others then use.
+    first, *others = (_job(name, [label], args, machine, deadline) for label in contenders)
+    for other in others:
+        for row, more in zip(first["tables"][name], other["tables"][name], strict=True):
+            row["costs"] |= more["costs"]
+    return first
 
 
-def _bandwidths(record: report.Record) -> str:
-    def line(label: str) -> str:
-        rates = (row["bytes"] / row["median_us"][label] / 1e3 for row in record["rows"])
-        return f"{label} {', '.join(f'{rate:,.2f}' for rate in rates)}"
-
-    return f"GB/s: {'; '.join(map(line, record['rows'][0]['median_us']))}\n"
+def _ratio(theirs: float, ours: float) -> float:
+    return theirs / ours if ours else (math.inf if theirs else 1)
 
 
-def _machine(args: argparse.Namespace) -> tuple[str, bool]:
-    """A description, and whether the ranks share a GPU."""
-    if args.device == "cpu":
-        return "No GPU: a trial on the CPU, with no verdicts", False
-    gpus = alcoll.devices()
-    if not gpus:
-        raise JobError("there is no NVIDIA GPU here. To see why, run: alcoll doctor")
-    share = len(gpus) < args.ranks
-    return f"{args.ranks} ranks on {1 if share else args.ranks} x {gpus[0].name}", share
+def _summarise(name: str, rows: list[Record], on_double: bool) -> Record:
+    table = _TABLES[name]
+    *subjects, rival = rows[0]["costs"]
+    for row in rows:
+        costs = row["costs"]
+        row["figures"] = {
+            label: table.figure(statistics.median(costs[label]), row["bytes"]) for label in costs
+        }
+        row["ratios"] = {
+            label: statistics.median(map(_ratio, costs[rival], costs[label])) for label in subjects
+        }
+    worst = {label: min(row["ratios"][label] for row in rows) for label in subjects}
+    title = table.title + ", on the double" * on_double
+    return {"title": title, "aim": table.aim, "worst": worst, "rows": rows}
+
+
+def _markdown(record: Record, digits: int) -> str:
+    rows, aim = record["rows"], record["aim"]
+    header = ["", "size", *rows[0]["figures"], *["ratio"] * len(record["worst"])]
+    lines = [
+        [
+            row["name"],
+            show_size(row["bytes"]),
+            *(f"{figure:,.{digits}f}" for figure in row["figures"].values()),
+            *(f"{ratio:.2f}" for ratio in row["ratios"].values()),
+        ]
+        for row in rows
+    ]
+    verdicts = "; ".join(
+        f"{label} {'met it' if worst >= aim else 'MISSED it'}, at worst {worst:.3f}"
+        for label, worst in record["worst"].items()
+    )
+    table = report._table(header, lines)
+    return f"### {record['title']}\n\n{table}\nThe aim is a ratio of {aim:g} or more: {verdicts}.\n"
 
 
 def _run(args: argparse.Namespace) -> bool:
-    machine, share = _machine(args)
-    print(f"{machine}; medians of {args.rounds} rounds.\n", flush=True)
-    records, versions, ok = [], [], True
-    for name in args.cases:
+    machine = (_double if args.double else _gpus)(args.ranks)
+    print(f"{machine.description}; medians of {args.rounds} rounds.")
+    print("Each ratio is the last contender's cost over another's, in order.\n", flush=True)
+    records, versions, ok = {}, [], True
+    for case in args.cases:
         try:
-            measured = _measure(name, args, share)
+            measured = _measure(case, args, machine)
         except JobError as error:
             # GPU time is scarce, so the other cases still run.
             print(f"gpu.py: {error}", file=sys.stderr)
             ok = False
             continue
         versions += measured["versions"]
-        for table in measured["tables"]:
-            if args.device == "cpu":
-                table["target"] = None
-            records.append(_summarise(table))
-            print(report.case_table(records[-1]), flush=True)
-            if table["is_bandwidth"]:
-                print(_bandwidths(records[-1]), flush=True)
+        for name, rows in measured["tables"].items():
+            records[name] = _summarise(name, rows, args.double)
+            print(_markdown(records[name], _TABLES[name].digits), flush=True)
     versions = list(dict.fromkeys(versions))
-    print(report.target_table(records, None), "; ".join(versions), sep="\n")
+    print("; ".join(versions))
     if args.json:
-        results = {"machine": machine, "versions": versions, "cases": records}
+        results = {"machine": machine.description, "versions": versions, "tables": records}
         args.json.write_text(json.dumps(results, indent=1) + "\n")
     return ok
 

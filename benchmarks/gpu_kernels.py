@@ -20,7 +20,6 @@ import alcoll
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
 _driver = importlib.import_module("harness.plugin_stream")
 
-_TARGET = 0.8
 # The bytes in a row of a strided view.
 _ROW = 4096
 
@@ -64,16 +63,15 @@ def main(sizes: list[int], rounds: int, folder: str, **_unused: object) -> None:
     nbytes = max(sizes) + 9 * _ROW
     x, y = stream.allocate(nbytes), stream.allocate(nbytes)
     _fill(stream, x, nbytes)
-    times: dict[str, dict[int, gpu_turns.Times]] = {}
+    rows = []
     for moved in sizes:
         # One large segment is a cudaMemcpyAsync.
         copy = functools.partial(stream.copy, [(x, y, moved // 2)])
         for name, kernel in _kernels(stream, x, y, moved).items():
             turns = [(stream.seconds(kernel), stream.seconds(copy)) for _ in range(rounds)]
             ours, theirs = map(list, zip(*turns, strict=True))
-            times.setdefault(name, {})[moved] = {"kernel": ours, "device copy": theirs}
-    tables = [gpu_turns.table(name, _TARGET, each) for name, each in times.items()]
-    gpu_turns.hand_in(folder, tables, [alcoll._native.inspect_plugin("cuda")["version"]])
+            rows.append(gpu_turns.row(name, moved, {"kernel": ours, "device copy": theirs}))
+    gpu_turns.hand_in(folder, {"kernels": rows}, [alcoll._native.inspect_plugin("cuda")["version"]])
 
 
 if __name__ == "__main__":

@@ -3,59 +3,64 @@
 import json
 import time
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import alcoll
 
-_TURN = 0.1
+_TURN = 0.05
 # Few enough that no launch queue fills up, which would make the host wait for the device.
 _MOST_CALLS = 32
 
 Call = Callable[[], object]
-# Seconds per call, by contender and round. The first contender is the subject.
-Times = dict[str, list[float]]
+# Costs by contender and round, of which less is better. The last contender is the rival.
+Costs = dict[str, list[float]]
 
 
-def _turn(call: Call, calls: int, synchronize: Call) -> tuple[float, float]:
-    """The slowest rank's seconds per call: until it returned, and until the device was done."""
-    synchronize()
-    alcoll.barrier()
-    started = time.perf_counter()
-    for _ in range(calls):
-        call()
-    returned = time.perf_counter()
-    synchronize()
-    done = time.perf_counter()
-    host, total = alcoll.allreduce((returned - started, done - started), op="max")
-    return host / calls, total / calls
+def compare(
+    contenders: Mapping[str, Call],
+    rounds: int,
+    synchronize: Call,
+    around: Callable[[], AbstractContextManager[object]] = nullcontext,
+) -> tuple[Costs, Costs]:
+    """The slowest rank's seconds per call: until it returned, and until the device was done.
 
+    All contenders make equally many calls in a turn, inside `around()`.
+    """
 
-def compare(contenders: Mapping[str, Call], rounds: int, synchronize: Call) -> tuple[Times, Times]:
-    """Host times and total times. All contenders make equally many calls in a turn."""
+    def turn(call: Call, calls: int) -> tuple[float, float]:
+        synchronize()
+        with around():
+            alcoll.barrier()
+            started = time.perf_counter()
+            for _ in range(calls):
+                call()
+            returned = time.perf_counter()
+        synchronize()
+        done = time.perf_counter()
+        host, total = alcoll.allreduce((returned - started, done - started), op="max")
+        return host / calls, total / calls
+
     labels = list(contenders)
-    for call in contenders.values():
-        _turn(call, 2, synchronize)
-    slowest = max(_turn(call, 2, synchronize)[1] for call in contenders.values())
-    calls = min(max(round(_TURN / slowest), 3), _MOST_CALLS)
-    host: Times = {label: [] for label in labels}
-    total: Times = {label: [] for label in labels}
+    slowest = max(turn(call, 2)[1] for call in contenders.values())
+    calls = min(max(round(_TURN / slowest), 8), _MOST_CALLS)
+    host: Costs = {label: [] for label in labels}
+    total: Costs = {label: [] for label in labels}
     for number in range(rounds):
         first = number % len(labels)
         for label in labels[first:] + labels[:first]:
-            returned, done = _turn(contenders[label], calls, synchronize)
+            returned, done = turn(contenders[label], calls)
             host[label].append(returned)
             total[label].append(done)
     return host, total
 
 
-def table(
-    title: str, target: float | None, times: dict[int, Times], is_bandwidth: bool = True
-) -> dict[str, Any]:
-    """`target` is the least ratio of the rival's time to the subject's, at every size."""
-    return {"title": title, "target": target, "times": times, "is_bandwidth": is_bandwidth}
+def row(name: str, nbytes: int, costs: Costs) -> dict[str, Any]:
+    return {"name": name, "bytes": nbytes, "costs": costs}
 
 
-def hand_in(folder: str, tables: list[dict[str, Any]], versions: list[str]) -> None:
+def hand_in(folder: str, tables: dict[str, list[dict[str, Any]]], versions: list[str]) -> None:
+    """`tables` has the rows for some of gpu.py's tables."""
     if alcoll.rank() == 0:
         Path(folder, "tables.json").write_text(json.dumps({"tables": tables, "versions": versions}))

@@ -16,17 +16,17 @@ def gpu_count():
     return count.value if found else 0
 
 
-def _ranks_share():
+def ranks_share():
     return gpu_count() < int(os.environ["WORLD_SIZE"])
 
 
 def own_device():
     """A GPU for each rank if there are enough, else the first for all."""
-    return 0 if _ranks_share() else int(os.environ["RANK"])
+    return 0 if ranks_share() else int(os.environ["RANK"])
 
 
 def let_nccl_share():
     """NCCL refuses two ranks on one GPU, unless it takes them to be on different hosts."""
-    if _ranks_share():
+    if ranks_share():
         os.environ |= {"NCCL_HOSTID": f"rank{os.environ['RANK']}", "NCCL_NET": "Socket"}
         os.environ |= {"NCCL_P2P_DISABLE": "1", "NCCL_SHM_DISABLE": "1"}
