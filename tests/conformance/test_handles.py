@@ -14,8 +14,8 @@ from harness import (
     host_only,
     on_ranks,
     raises,
+    runs_ahead_of_peers,
     same,
-    survives_mismatches,
 )
 
 import alcoll
@@ -59,6 +59,7 @@ def test_wait_gives_the_same_result_each_time(comm):
         case.verify(comm, result)
 
 
+@runs_ahead_of_peers
 @on_ranks(2)
 def test_a_call_outlives_a_wait_that_timed_out(comm):
     for case in map(Case, ["allreduce", "allreduce_", "allgather", "gather", "alltoall"]):
@@ -81,7 +82,7 @@ def test_work_advances_while_python_makes_no_call(comm):
     assert handle.wait() is x, "did not return x"
 
 
-@survives_mismatches
+@runs_ahead_of_peers
 @on_ranks(2)
 def test_errors_come_at_each_wait(comm):
     handle = comm.allreduce(np.ones(2 + comm.rank()), async_op=True)
@@ -122,6 +123,7 @@ def test_a_dropped_handle_keeps_its_tensors_until_the_call_ends(comm):
             equal(alive() is None, True, f"{case}: x was released")
 
 
+@runs_ahead_of_peers
 @on_ranks(2)
 def test_calls_on_one_tensor_run_in_order(comm):
     for count, step in itertools.product([3, 100_000], [1, 2]):

@@ -17,7 +17,6 @@ from harness import (
     on_ranks,
     raises,
     same,
-    survives_mismatches,
 )
 
 import alcoll
@@ -55,7 +54,6 @@ def check_mismatch(comm, odd_rank, usual, odd, *fragments):
     same(comm.allreduce(1), comm.size(), f"the call after {label}")
 
 
-@survives_mismatches
 @on_ranks(*GROUPS, bulk=True)
 def test_each_difference_in_each_call(comm):
     turns = itertools.count()
@@ -67,7 +65,6 @@ def test_each_difference_in_each_call(comm):
         usual.check(comm)
 
 
-@survives_mismatches
 @on_ranks(2, 3, bulk=True)
 def test_different_collectives(comm):
     for shape, (usual, odd) in itertools.product(
@@ -78,7 +75,6 @@ def test_different_collectives(comm):
             check_mismatch(comm, 1, *cases, f": {usual.rstrip('_')}(")
 
 
-@survives_mismatches
 @on_ranks(2, 3)
 def test_calls_without_tensors(comm):
     calls = {
@@ -108,7 +104,6 @@ def test_forms_of_one_call_match(comm):
         case.verify(comm, call(x, algorithm="auto") if comm.rank() else call(x))
 
 
-@survives_mismatches
 @on_ranks(2)
 def test_different_nestings(comm):
     a, b = np.ones(2), np.ones(3)
@@ -131,7 +126,6 @@ def test_different_nestings(comm):
     same([a, b], [np.ones(2), np.ones(3)], "inputs")
 
 
-@survives_mismatches
 @on_ranks(7)
 def test_the_message_groups_the_ranks(comm):
     dtype = {3: "float16", 6: "int8"}.get(comm.rank(), "float32")
@@ -175,7 +169,6 @@ def invalid_arguments(name, size):
         yield {"splits": 4}, TypeError, "splits"
 
 
-@survives_mismatches
 @on_ranks()
 def test_invalid_arguments_on_one_rank(comm):
     turns = itertools.count()
@@ -195,7 +188,6 @@ def test_invalid_arguments_on_one_rank(comm):
             case.check(comm)
 
 
-@survives_mismatches
 @on_ranks(3)
 def test_calls_that_python_itself_would_refuse_take_their_turn(comm):
     x = np.ones(3)

@@ -11,7 +11,6 @@ from harness import (
     on_ranks,
     raises,
     same,
-    survives_mismatches,
 )
 from harness.layouts import Guarded
 
@@ -92,7 +91,6 @@ def test_scatter_into_out_without_x(comm):
     case.verify(comm, out)
 
 
-@survives_mismatches
 @on_ranks(1, 3)
 def test_a_wrong_out_is_refused(comm):
     for name in ALLOCATING:

@@ -2,7 +2,9 @@
 
 import numpy as np
 from doubles.cuda import array, control
+from faults.rank import kill
 from harness.checks import same
+from launch.steps import post, wait_for
 
 import alcoll
 
@@ -36,3 +38,14 @@ def started(rank):
     control.set_device(rank)
     check_sum(alcoll.world(), rank)
     return alcoll.world()
+
+
+def lose_with_call_queued(comm, x, victim):
+    """Every rank launches a sum of `x`. The victim is killed before its device gets there."""
+    if comm.rank() == victim:
+        with stream_of(x).held():
+            comm.allreduce_(x)
+            wait_for(*(f"queued{rank}" for rank in range(comm.size()) if rank != victim))
+            kill()
+    comm.allreduce_(x)
+    post(f"queued{comm.rank()}")

@@ -1,12 +1,14 @@
-"""Whatever goes wrong, the host gets an error and the stream runs on."""
+"""Whatever goes wrong, the next call raises, and after a shutdown the stream runs on."""
 
+import contextlib
+import functools
 import os
 import signal
 import threading
 import time
 
 import pytest
-from device.rig import ROUTES, check_sum, holds, ones, started, stream_of
+from device.rig import ROUTES, check_sum, holds, lose_with_call_queued, ones, started, stream_of
 from doubles.cuda import control
 from faults.job import KILLED
 from faults.rank import kill, loses, raises, until
@@ -25,49 +27,59 @@ def test_a_killed_rank(ranks, route, when):
         comm, x = started(rank), ones(rank, 300_000)
         if when == "before a message" and rank < 2:
             comm.sendrecv(x, 1 - rank, x, 1 - rank)
-        if rank == 1:
-            with stream_of(x).held():
-                if when == "with its call queued":
-                    comm.allreduce_(x)
-                wait_for("queued0", "queued2")
-                kill()
-        if when == "before a message" and rank == 0:
-            comm.recv(x, 1)
+        if when == "with its call queued":
+            lose_with_call_queued(comm, x, 1)
+            call = comm.barrier
         else:
-            comm.allreduce_(x)
-        post(f"queued{rank}")
-        with loses(1):
-            # As a training loop would, when it reads its loss.
+            call = functools.partial(comm.allreduce_, x)
+            if when == "before a message" and rank == 0:
+                call = functools.partial(comm.recv, x, 1)
             stream_of(x).synchronize()
-            comm.barrier()
+            post(f"calling{rank}")
+            if rank == 1:
+                wait_for("calling0", "calling2")
+                kill()
+        with loses(1):
+            call()
+        if when == "with its call queued":
+            time.sleep(0.1)
+            assert not stream_of(x).is_idle(), "the stream has gone on without the result"
+        else:
+            holds(x, 1, "the tensor")
         # A survivor that left at once would be a second culprit.
         post(f"raised{rank}")
         wait_for("raised0", "raised2")
+        alcoll.shutdown()
+        holds(ones(rank), 1, "the device afterwards")
 
     ranks.run(3, main, {"ALCOLL_BACKEND": route}, statuses={1: KILLED})
 
 
 @on_each_route
 @pytest.mark.parametrize("stuck", ["host", "stream"])
-def test_a_timeout(ranks, route, stuck):
+def test_a_timeout_and_a_new_start(ranks, route, stuck):
     def main(rank):
         comm, x = started(rank), ones(rank)
         if rank == 0:
             began = time.monotonic()
-            comm.allreduce_(x)
-            stream_of(x).synchronize()
-            assert 1 < time.monotonic() - began < 10
             with raises(alcoll.CollectiveTimeout):
-                comm.barrier()
-            post("raised")
-            return
-        with stream_of(x).held():
-            if stuck == "stream":
                 comm.allreduce_(x)
-            wait_for("raised")
-        with raises(alcoll.Error):
-            comm.barrier()
+                comm.allreduce_(x, async_op=True).wait(60)
+            assert 1 < time.monotonic() - began < 10
+            post("raised")
+        else:
+            with stream_of(x).held():
+                for is_async in [False, True] * (stuck == "stream"):
+                    comm.allreduce_(x, async_op=is_async)
+                wait_for("raised")
+                with raises(alcoll.Error):
+                    comm.barrier()
+        alcoll.shutdown()
         stream_of(x).synchronize()
+        alcoll.init(timeout=60)
+        started(rank)
+        alcoll.shutdown()
+        until(lambda: control.nccl_communicators() == 0)
 
     job = ranks.job(2, main, {"ALCOLL_BACKEND": route})
     job.start(1)
@@ -77,12 +89,18 @@ def test_a_timeout(ranks, route, stuck):
 
 @on_each_route
 @pytest.mark.parametrize("place", ["first call", "exchange", "wait"])
-def test_ctrl_c_ends_a_rank_whose_peer_never_calls(ranks, route, place):
+def test_ctrl_c_ends_a_rank_whose_peer_is_late(ranks, route, place):
     def main(rank):
         alcoll.init()
         comm, x = alcoll.world() if place == "first call" else started(rank), ones(rank)
         if rank == 1:
-            return wait_for("over")
+            with stream_of(x).held():
+                if place == "wait":
+                    comm.allreduce_(x, async_op=True)
+                wait_for("over")
+            with contextlib.suppress(alcoll.Error):
+                comm.barrier()
+            return
         threading.Timer(0.1, os.kill, [os.getpid(), signal.SIGINT]).start()
         if place == "wait":
             comm.allreduce_(x, async_op=True).wait(60)
@@ -99,14 +117,14 @@ def test_an_asynchronous_error_of_nccl(ranks):
     def main(rank):
         comm, x = started(rank), ones(rank)
         with stream_of(x).held():
-            comm.allreduce_(x)
+            handle = comm.allreduce_(x, async_op=True)
             comm.barrier()
             if rank == 1:
                 control.nccl.double_nccl_fail()
+            expected = [(alcoll.Error,), (alcoll.BackendError, "the double's network went down")]
+            with raises(*expected[rank]):
+                handle.wait(60)
         stream_of(x).synchronize()
-        expected = [(alcoll.Error,), (alcoll.BackendError, "the double's network went down")]
-        with raises(*expected[rank]):
-            comm.barrier()
         until(lambda: control.nccl_calls("ncclCommAbort") == 1)
 
     ranks.run(2, main)
@@ -120,6 +138,7 @@ def test_a_rank_that_runs_out_of_device_memory(ranks, route):
         with raises((MemoryError, alcoll.BackendError) if rank else alcoll.Error, "memory" * rank):
             comm.allreduce_(x[::2])
             comm.barrier()
+        alcoll.shutdown()
         stream_of(x).synchronize()
 
     ranks.run(2, main, {"ALCOLL_BACKEND": route})

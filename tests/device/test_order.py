@@ -4,8 +4,10 @@ A held stream runs nothing, so a call that waited for one would never return. Th
 rank whose streams race.
 """
 
+import contextlib
 import itertools
 import threading
+import time
 
 import numpy as np
 from device.rig import ROUTES, check_sum, holds, ones, stream_of, unproxied
@@ -46,17 +48,45 @@ def test_a_call_follows_its_producer_and_precedes_its_consumer(proxy):
 
 
 @on_routes(2)
-def test_the_host_does_not_wait_for_a_late_peer(proxy):
+def test_the_host_does_not_wait_for_a_peers_device(proxy):
     comm, wrap = unproxied(proxy)
     cases = [Case(name, shape=SHAPES[1]) for name in COLLECTIVES if name not in EXCHANGES]
-    if comm.rank() == 1:
-        comm.recv(np.zeros(0), 0)
-    results = [case.call(comm, wrap(case.input(comm))) for case in cases]
-    if comm.rank() == 0:
-        assert not stream_of(results[0]).is_idle(), "the work ended before rank 1 had called"
-        comm.send(np.zeros(0), 1)
+    inputs = [wrap(case.input(comm)) for case in cases]
+    with stream_of(inputs[0]).held() if comm.rank() else contextlib.nullcontext():
+        results = [case.call(comm, x) for case, x in zip(cases, inputs, strict=True)]
+        if comm.rank() == 0:
+            assert not stream_of(results[0]).is_idle(), "the work ended before rank 1's had begun"
+            comm.send(np.zeros(0), 1)
+        else:
+            comm.recv(np.zeros(0), 0)
     for case, result in zip(cases, results, strict=True):
         case.verify(comm, values_of(result))
+
+
+@on_routes(2)
+def test_async_calls_are_on_their_streams_when_they_return(proxy):
+    comm, wrap = unproxied(proxy)
+    x = wrap(np.ones(SHAPES[1]))
+    time.sleep(0.05 * comm.rank())
+    for _ in range(5):
+        comm.allreduce_(x, async_op=True)
+    with control.on_device(x.device):
+        control.cudart.cudaDeviceSynchronize()
+    holds(x, 32, "five sums in order")
+
+
+# The double runs a device's collectives one at a time, so any other order would deadlock.
+@on_ranks(3, backends=["nccl"])
+def test_launches_keep_program_order_across_communicators(proxy):
+    world, _ = unproxied(proxy)
+    with world.dup() as first, world.dup() as second:
+        handles = []
+        for turn in range(60):
+            comm, launches = [first, second, world][turn % 3], control.nccl_launches()
+            handles.append(comm.allreduce_(ones(proxy.producer.device), async_op=True))
+            equal(control.nccl_launches() - launches, 1, f"launches in turn {turn}")
+        for handle in reversed(handles):
+            holds(handle.wait(), 3, "a sum")
 
 
 @on_routes(1, 2)
@@ -75,12 +105,14 @@ def test_an_async_call_leaves_the_stream_free_and_wait_orders_another(proxy):
         with other:
             case.verify(comm, values_of(copied))
         until(handle.done)
-    if comm.rank() == 1:
-        comm.recv(np.zeros(0), 0)
-    handle = comm.allreduce(x := ones(other.device), async_op=True)
-    if comm.rank() == 0 and comm.size() > 1:
-        stream_of(x).synchronize()
-        comm.send(np.zeros(0), 1)
+    x = ones(other.device)
+    with stream_of(x).held() if comm.rank() else contextlib.nullcontext():
+        handle = comm.allreduce(x, async_op=True)
+        if comm.rank() == 1:
+            comm.recv(np.zeros(0), 0)
+        elif comm.size() > 1:
+            stream_of(x).synchronize()
+            comm.send(np.zeros(0), 1)
     holds(handle.wait(), comm.size(), "a call that did not hold up the stream")
 
 

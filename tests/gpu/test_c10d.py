@@ -1,23 +1,10 @@
 """The torch.distributed backend on CUDA tensors."""
 
-import contextlib
-
+from gpu.groups import default_group
 from gpu.marks import on_gpus
 from harness import equal
 from training.c10d.models import check_weights, ddp, dist, fsdp2, torch, train
 from training.c10d.ranks import check, total, values
-
-
-@contextlib.contextmanager
-def default_group(comm):
-    # The ranks have joined already, so the store is never used.
-    dist.init_process_group("alcoll", store=dist.HashStore(), rank=comm.rank(), world_size=2)
-    try:
-        yield comm.rank()
-        dist.barrier()
-    finally:
-        torch.cuda.synchronize()
-        dist.destroy_process_group()
 
 
 @on_gpus("torch")

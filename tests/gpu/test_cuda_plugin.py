@@ -253,8 +253,6 @@ def lone_clique(nccl, stream):
     clique = nccl.give("clique_join", stream.stream, nccl.give("clique_token"), abi.Ranks(0, 1))
     settle(nccl, clique)
     yield clique
-    nccl.call("clique_finish", clique)
-    settle(nccl, clique)
     nccl.call("clique_free", clique, False)
 
 
@@ -277,7 +275,6 @@ def test_what_nccl_cannot_do_is_refused_before_anything_starts(nccl, stream, lon
         ({"type": INT16}, "no element type"),
         ({"op": abi.OPS.index("bxor")}, "no operator"),
         ({"kind": 7}, "no operation"),
-        ({"stream": abi.Stream(PER_THREAD, GPUS - 1)}, "per-thread default stream"),
     ]:
         bad = abi.Operation(*good)
         for name, value in changes.items():
@@ -336,7 +333,6 @@ def test_a_local_clique_reduces_over_all_devices(cuda, nccl, op):
         assert [nccl.clique_state(clique) for clique in cliques] == [abi.OK] * len(devices)
         results = [read(stream, x, rows[0]) for stream, x in zip(streams, xs, strict=True)]
         for clique in cliques:
-            nccl.call("clique_finish", clique)
             nccl.call("clique_free", clique, False)
         assert ask("cuCtxGetCurrent", c_void_p) is None
         return results

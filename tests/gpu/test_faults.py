@@ -1,6 +1,7 @@
-"""Work that can never finish must end in an error, free its stream and let the process exit."""
+"""Work that can never finish ends in an error or ends the process. Nothing reads its result."""
 
 import os
+import re
 import signal
 import time
 
@@ -24,29 +25,34 @@ def test_a_killed_rank(ranks, backend):
     def main(rank):
         gpu = join(backend)
         x = gpu.full(1 << 20, 1)
+        gpu.stall(20 * (rank == 2))
+        alcoll.allreduce_(x)
         alcoll.barrier()
-        if rank == 1:
-            time.sleep(0.2)
+        if rank == 2:
             os.kill(os.getpid(), signal.SIGKILL)
-        started = time.monotonic()
-        with raises(alcoll.PeerError, "the survivor", "rank 1"):
-            alcoll.allreduce_(x)
-            # Only the watchdog can end this wait.
-            gpu.synchronize()
+        if rank == 1:
+            print("read", gpu.unwrap(gpu.copy(x))[0], flush=True)
+        with raises(alcoll.PeerError, "the survivor", "rank 2"):
             alcoll.barrier()
-        assert time.monotonic() - started < 15, "the stream was freed late"
+        assert not gpu.is_idle(), "the stream has gone on without the result"
+        alcoll.shutdown()
         assert gpu.unwrap(gpu.full(1, 5)).tolist() == [5], "the device is unusable"
 
-    ranks.run(2, main, job_environment(backend), statuses={1: KILLED}, timeout=LIMIT)
+    outputs = ranks.run(
+        3, main, job_environment(backend), statuses={1: 1, 2: KILLED}, timeout=LIMIT
+    )
+    assert "alcoll ends this process" in outputs[1], outputs[1]
+    assert not re.search("^read ", outputs[1], re.MULTILINE), outputs[1]
 
 
 def test_a_mismatch_and_then_a_timeout(ranks, backend):
     def main(rank):
         gpu = join(backend)
+        x = gpu.full(1000 * (rank + 1), 1)
         with raises(alcoll.MismatchError, "other sizes", "int32[1000]", "int32[2000]"):
-            alcoll.allreduce_(gpu.full(1000 * (rank + 1), 1))
-            gpu.synchronize()
-            alcoll.barrier()
+            alcoll.allreduce_(x)
+        assert set(gpu.unwrap(x).tolist()) == {1}, "the tensor has changed"
+        check(gpu)
         alcoll.shutdown()
 
         # The limit must allow for NCCL's start.
@@ -55,8 +61,6 @@ def test_a_mismatch_and_then_a_timeout(ranks, backend):
         if rank == 0:
             with raises(alcoll.CollectiveTimeout, "a peer that never calls"):
                 alcoll.allreduce_(gpu.full(1000, 1))
-                gpu.synchronize()
-                alcoll.barrier()
             open("timed out", "w").close()
         while not os.path.exists("timed out"):
             time.sleep(0.01)

@@ -4,7 +4,6 @@ Each race runs once without its delay, since a first launch or allocation may wa
 """
 
 import itertools
-import time
 
 import numpy as np
 from gpu.marks import on_gpus
@@ -17,12 +16,6 @@ JUNK = -7
 
 def holds(gpu, x, value, case):
     same(gpu.unwrap(x), np.full(x.shape[0], value, np.int32), case)
-
-
-def come_late(comm, rank, delay):
-    comm.barrier()
-    if comm.rank() == rank:
-        time.sleep(delay)
 
 
 def exchange(comm, gpu, mode, x):
@@ -97,16 +90,12 @@ def test_an_async_call_leaves_the_current_stream_free(comm, gpu):
         for is_warm in (False, True):
             x, other = gpu.full(COUNTS[0], 1), gpu.full(COUNTS[0], 0)
             gpu.synchronize()
-            if comm.rank() == 1 and is_warm:
-                comm.recv(np.zeros(1), 0)
+            gpu.stall(comm.rank() * is_warm)
             handle = comm.allreduce(x, async_op=True)
             if comm.rank() == 0 and is_warm:
                 gpu.fill(other, 5)
-                deadline = time.monotonic() + 5
-                while not (is_free := gpu.is_idle()) and time.monotonic() < deadline:
-                    time.sleep(0.001)
-                equal((is_free, handle.done()), (True, False), "idle and done before the peer came")
-                comm.send(np.zeros(1), 1)
+                gpu.synchronize()
+                assert not handle.done(), "the stream has waited for the peer's device"
             holds(gpu, handle.wait(), 2, "the result")
 
 
@@ -128,7 +117,7 @@ def test_calls_from_two_streams_do_not_mix(comm, gpu):
 @on_gpus()
 def test_dropped_tensors_are_not_reused_before_the_call_ends(comm, gpu):
     for count, delay in itertools.product(COUNTS, (0, DELAY)):
-        come_late(comm, 1, delay)
+        gpu.stall(delay * comm.rank())
         # The second call waits behind the first, so its input is read late too.
         comm.allreduce(gpu.full(count, 9), out=gpu.empty(count), async_op=True)
         handle = comm.allreduce(gpu.full(count, 1), async_op=True)

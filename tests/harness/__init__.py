@@ -11,7 +11,7 @@ _NAMES = {
     "data": "DTYPES OPS sample",
     "marks": (
         "GROUPS SIZES Framework exhaustive host_only host_sweep needs on_ranks with_pool "
-        "receives_out_of_order survives_mismatches"
+        "receives_out_of_order runs_ahead_of_peers"
     ),
 }
 

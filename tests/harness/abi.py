@@ -3,7 +3,7 @@
 import ctypes
 from ctypes import CFUNCTYPE, POINTER, c_char, c_double, c_int32, c_uint32, c_uint64, c_void_p
 
-VERSION = 2
+VERSION = 3
 STATUSES = ["OK", "PENDING", "FAILED", "NO_DRIVER", "STUB_DRIVER", "OLD_DRIVER", "NO_MEMORY"]
 OK, PENDING, FAILED, NO_DRIVER, STUB_DRIVER, OLD_DRIVER, NO_MEMORY = range(7)
 ON_DEVICE, TO_HOST, FROM_HOST = range(3)
@@ -80,7 +80,6 @@ FUNCTIONS = {
     "clique_local": [POINTER(c_int32), c_int32, _OUT],
     "clique_state": [c_void_p],
     "clique_launch": [POINTER(Operation), c_int32],
-    "clique_finish": [c_void_p],
     "clique_free": [c_void_p, c_int32],
 }
 # These follow the twelve functions that only MPI has.

@@ -44,10 +44,12 @@ class Backend:
     setup: Callable[[], dict[str, str]] = dict
     # Runs in each rank after `alcoll.init()`. Tests then use its tensors: see `harness.proxy`.
     producer: Callable[[], object] | None = None
-    # Whether calls on the producer's tensors are compared across ranks before they start.
-    compares_first: bool = False
     # Each rank's host, if there are several: see `cluster.spread`.
     layout: str = ""
+
+    @property
+    def is_cuda(self):
+        return self.producer is not None and self.needs != "dpctl"
 
     def sizes(self, wanted, bulk):
         if self.bulk_only is not None:
@@ -107,7 +109,7 @@ def on_usm(route, **more):
         return Producer(in_order=alcoll.rank() % 2 == 1)
 
     env = {"ALCOLL_BACKEND": route}
-    more |= {"needs": "dpctl", "setup": on_sycl, "most": 3, "compares_first": True}
+    more |= {"needs": "dpctl", "setup": on_sycl, "most": 3}
     return Backend(env, producer=producer, **more)
 
 

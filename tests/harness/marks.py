@@ -67,10 +67,8 @@ receives_out_of_order = pytest.mark.left_out.with_args(
     )
 )
 
-# On CUDA a mismatch ends its communicator: see tests/device.
-survives_mismatches = pytest.mark.left_out.with_args(
-    lambda backend, _: backend.producer is not None and not backend.compares_first
-)
+# On CUDA even an async collective waits for the other ranks to make it: see tests/device.
+runs_ahead_of_peers = pytest.mark.left_out.with_args(lambda backend, _: backend.is_cuda)
 
 
 # For a long test of alcoll's own logic: one library of each kind runs it, on few ranks.

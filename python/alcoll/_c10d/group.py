@@ -16,6 +16,7 @@ from torch._C import _distributed_c10d as c10d
 
 from _alcoll_torch import DEVICES, NAME
 from alcoll._c10d import joining
+from alcoll._c10d.batches import connect
 from alcoll._c10d.calls import Calls, State
 from alcoll._c10d.tensors import OPS
 from alcoll._c10d.work import DONE
@@ -40,8 +41,10 @@ class Backend(Calls, c10d.Backend):
     def options(self) -> Any:
         return c10d.Backend.Options(NAME)
 
-    # torch calls these on a backend that splits. Only members take part, at their first call.
-    def eager_connect_single_device(self, device: object) -> None: ...
+    def eager_connect_single_device(self, device: torch.device) -> None:
+        _connect_eagerly(self._state, device)
+
+    # Only members take part in a split.
     def perform_nocolor_split(self, device: object) -> None: ...
 
 
@@ -107,6 +110,7 @@ class ProcessGroup(Calls, c10d.ProcessGroup):
         state = State(joining.subgroup(members, f"torch/{name}", seconds), seconds)
         group = ProcessGroup(c10d.PrefixStore(f"{name}/", self._store), state, members)
         group._name, group._description = name, group_desc or "undefined"
+        _connect_eagerly(state, self.bound_device_id)
         return group
 
     def get_group_store(self) -> Any:
@@ -134,6 +138,12 @@ class ProcessGroup(Calls, c10d.ProcessGroup):
 
 
 _any_allreduce = vars(Calls)["allreduce"]
+
+
+def _connect_eagerly(state: State, device: torch.device | None) -> None:
+    """With a `device_id`, torch lets any ranks make the first batch."""
+    if device is not None and device.type == "cuda":
+        connect(state.comm, device)
 
 
 def _seconds(timeout: timedelta) -> float:

@@ -17,13 +17,18 @@ _threads: set[object] = set()
 _is_exiting = False
 
 
+def nap(waited: float) -> None:
+    """The pause in a loop that polls."""
+    time.sleep(min(0.00005 + waited / 8, 0.005))
+
+
 class Lane:
     """Waits for one thing at a time, in order, and has a thread only while it does."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._queue: deque[tuple[Callable[[], bool], Callable[[], object]]] = deque()
-        # For futures on a device, which a stream waits for and no thread.
+        # On a device, it is this stream that waits and no thread.
         self.stream: Any = None
 
     def is_busy(self) -> bool:

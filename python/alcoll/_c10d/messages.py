@@ -7,17 +7,14 @@ from typing import Any
 
 from torch import Tensor
 
-from alcoll._c10d.lanes import Lane
+from alcoll._c10d.batches import Batcher
+from alcoll._c10d.lanes import Lane, nap
 from alcoll._c10d.tensors import flat, only, require, target
-from alcoll._c10d.work import Work
+from alcoll._c10d.work import Pending, Work
 from alcoll._native import CollectiveTimeout, Communicator, Groups, Handle
 
 # torch's tags are C ints, which may be negative. The barrier's come after them.
 _TAGS = 1 << 32
-
-
-def _nap(waited: float) -> None:
-    time.sleep(min(0.00005 + waited / 8, 0.005))
 
 
 class _Unmatched:
@@ -45,7 +42,7 @@ class _Unmatched:
                     "the group's timeout."
                 )
             else:
-                _nap(waited)
+                nap(waited)
         except Exception as error:
             self._posted.set_exception(error)
         return self._posted.done()
@@ -71,9 +68,15 @@ class Messages:
         # By tag, the receives from any rank, and later ones that must not take their messages.
         self._unmatched: dict[int, Lane] = {}
         self._barriers = itertools.count(_TAGS)
+        self._batcher = Batcher(comm)
+
+    def _start(self, x: Tensor, sends: bool, peer: int, tag: int) -> Pending:
+        if x.is_cuda and (message := self._batcher.add(x, sends, peer, tag)):
+            return message
+        return (self._comm.send if sends else self._comm.recv)(x, peer, tag, async_op=True)
 
     def send(self, tensors: list[Tensor], destination: int, tag: int) -> Work:
-        handle = self._comm.send(flat(only(tensors)), destination, tag % _TAGS, async_op=True)
+        handle = self._start(flat(only(tensors)), True, destination, tag % _TAGS)
         return Work(handle, tensors, (), None)
 
     def recv(self, tensors: list[Tensor], source: int | None, tag: int, timeout: float) -> Work:
@@ -81,7 +84,7 @@ class Messages:
         tag %= _TAGS
         lane = self._unmatched.get(tag)
         if source is not None and not (out.is_cpu and lane and lane.is_busy()):
-            work = Work(self._comm.recv(out, source, tag, async_op=True), tensors, copies, None)
+            work = Work(self._start(out, False, source, tag), tensors, copies, None)
             work.source = source
             return work
         require(out.is_cpu, f"a receive on {out.device} needs its sender. Pass src.")
@@ -106,7 +109,7 @@ class Messages:
         started = time.monotonic()
         while late and (waited := time.monotonic() - started) < timeout:
             if (rank := Groups.find_sender(comm, late, tag)) is None:
-                _nap(waited)
+                nap(waited)
             else:
                 comm.recv(bytearray(1), rank, tag)
                 late.remove(rank)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from alcoll._c10d.barriers import await_device
 from alcoll._c10d.tensors import (
     Copies,
     flat,
@@ -112,6 +113,7 @@ def broadcast(comm: Communicator, tensors: Tensors, opts: Any) -> Plan:
 
 
 def barrier(comm: Communicator, opts: Any) -> Plan:
+    await_device(comm, opts)
     return Plan(comm.barrier, [])
 
 

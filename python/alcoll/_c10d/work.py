@@ -47,6 +47,11 @@ class Work(dist.Work):
         if copies and self._device() is None:
             # A program may drop the work, and never wait.
             self._watch()
+        elif copies and lane is not None and outputs[0].is_cuda:
+            # Or it may synchronize the device in place of a wait.
+            is_capturing = torch.cuda.is_current_stream_capturing()
+            with torch.cuda.stream(None if is_capturing else self._side_stream()):
+                self._finish(None)
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         if pinned:
@@ -145,6 +150,11 @@ class Work(dist.Work):
         device = self._outputs[0].device
         return torch.get_device_module(device).current_stream(device)
 
+    def _side_stream(self) -> Any:
+        device, lane = self._outputs[0].device, self._lane or Lane()
+        lane.stream = lane.stream or torch.get_device_module(device).Stream(device)
+        return lane.stream
+
     def _copy(self) -> None:
         copy_out(self._copies)
         if self._copies and self._device() is not None:
@@ -173,11 +183,10 @@ class Work(dist.Work):
 
     def _device_future(self, device: torch.device) -> Any:
         """Complete at once, as NCCL's is: whoever uses it makes its own stream wait."""
-        module, lane = torch.get_device_module(device), self._lane or Lane()
-        lane.stream = lane.stream or module.Stream(device)
+        module = torch.get_device_module(device)
         future: Any = torch.futures.Future(devices=[device])
         try:
-            with module.stream(self._stream() if self._handle is None else lane.stream):
+            with module.stream(self._stream() if self._handle is None else self._side_stream()):
                 future.set_result(self.result())
         except Exception as error:
             future = torch.futures.Future()

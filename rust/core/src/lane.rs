@@ -73,6 +73,10 @@ impl Lanes {
         lane.draw()
     }
 
+    pub fn has_drawn_collective(&self) -> bool {
+        self.collectives.drawn.load(Ordering::Relaxed) > 0
+    }
+
     /// Whether a receive from this rank with this tag has yet to end.
     pub fn is_receiving(&self, from: usize, tag: u64) -> bool {
         lock(&self.messages)

@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use alcoll_core::{Call, Error, ErrorKind, Kind, Outcome, Settings, timeout_from_seconds};
+use alcoll_core::{Call, Device, Error, ErrorKind, Kind, Outcome, Settings, timeout_from_seconds};
 use alcoll_launch::{Identity, Launcher};
-use alcoll_native::device::{bound_device, is_idle, uses_nccl};
+use alcoll_native::device::{agree_on_batches, bound_device, is_idle, uses_nccl};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
@@ -123,11 +123,10 @@ impl Groups {
         Ok(uses_nccl(&*comm.inner()?))
     }
 
-    /// The kind and the index of the device that the communicator has been used with.
+    /// The index of the device that the communicator has been used with.
     #[staticmethod]
-    fn device(comm: &PyCommunicator) -> PyResult<Option<(&'static str, i32)>> {
-        let device = bound_device(&*comm.inner()?);
-        Ok(device.and_then(|device| Some((device.kind()?, device.index()))))
+    fn device_index(comm: &PyCommunicator) -> PyResult<Option<i32>> {
+        Ok(bound_device(&*comm.inner()?).map(Device::index))
     }
 
     /// Whether the device is through with all collectives. Raises what has ended the communicator.
@@ -136,6 +135,29 @@ impl Groups {
         let comm = comm.inner()?;
         comm.check_usable().map_err(raise)?;
         Ok(is_idle(&comm))
+    }
+
+    /// Whether this rank has called a collective on the communicator.
+    #[staticmethod]
+    fn has_made_collective(comm: &PyCommunicator) -> PyResult<bool> {
+        Ok(comm.inner()?.has_made_collective())
+    }
+
+    /// Comes before the first CUDA message with each of these other ranks. Tells for each whether
+    /// it too starts with a batch.
+    #[staticmethod]
+    fn agree_on_batches(
+        py: Python<'_>,
+        comm: &PyCommunicator,
+        peers: Vec<usize>,
+        batches: bool,
+    ) -> PyResult<Vec<bool>> {
+        let comm = comm.inner()?;
+        comm.check_usable().map_err(raise)?;
+        interruptibly(py, |interrupt| {
+            agree_on_batches(&comm, &peers, batches, interrupt)
+        })?
+        .map_err(|error| raise_after_wait(py, error))
     }
 
     /// Starts messages with other ranks as one group, on a communicator that uses NCCL. Each is a

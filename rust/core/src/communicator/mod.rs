@@ -76,6 +76,11 @@ impl Communicator {
         communicator
     }
 
+    /// Whether this rank has called a collective on it.
+    pub fn has_made_collective(&self) -> bool {
+        self.lanes.has_drawn_collective()
+    }
+
     /// This process's number in the group.
     #[inline]
     pub fn rank(&self) -> usize {

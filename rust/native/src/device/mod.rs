@@ -9,6 +9,7 @@
 //! the streams signal each other through pinned words.
 
 mod accelerator;
+mod batching;
 mod beacon;
 mod call;
 mod flight;
@@ -29,6 +30,7 @@ mod watchdog;
 
 pub use crate::clique::prepare_for_exit;
 pub use accelerator::Accelerator;
+pub use batching::agree_on_batches;
 pub use call::{Manner, Prepared, prepare, prepare_batch};
 pub use group::Group;
 pub use launch::{Allocator, Caller, Launch, Scratch};

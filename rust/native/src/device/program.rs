@@ -100,7 +100,8 @@ impl Message {
             bail!(
                 Mismatch,
                 "rank {inside} has its end of a message from rank {from} in a batch, and rank \
-                 {outside} has not.\nOn NCCL, use batch_isend_irecv at both ends or at neither."
+                 {outside} has not.\nTwo ranks whose first messages were in batches must use \
+                 batch_isend_irecv at both ends or at neither."
             );
         } else if sent != self.epoch {
             bail!(
