@@ -48,7 +48,7 @@ _SIZES = {
     "host-transfer": "64Mi",
 }
 # The double's speed at moving data says nothing.
-_ON_DOUBLE = {"calls": "16Mi", "memory": "16Mi"}
+_ON_DOUBLE = {"calls": "8Mi", "memory": "8Mi"}
 
 
 class _Table(NamedTuple):

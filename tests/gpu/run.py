@@ -22,8 +22,6 @@ import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from machine import gpu_count
-
 ROOT = Path(__file__).resolve().parents[2]
 
 STAGE_SECONDS = 510
@@ -94,7 +92,8 @@ def install(kit, site):
     wanted = [name for name in sorted(names) if name == "alcoll" or not is_installed(name)]
     pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-index", "--no-deps"]
     pip += ["--disable-pip-version-check", "--no-cache-dir", f"--find-links={kit}"]
-    if subprocess.run([*pip, f"--target={site}", *wanted], stdin=subprocess.DEVNULL).returncode:
+    env = os.environ | {"PIP_ROOT_USER_ACTION": "ignore"}
+    if subprocess.run([*pip, f"--target={site}", *wanted], env=env).returncode:
         raise Refusal(
             f"pip could not install {', '.join(wanted)} from {kit}. For this Python, build the "
             f"kit with: make gpu-kit GPU_PYTHON={sys.version_info.major}.{sys.version_info.minor}"
@@ -112,6 +111,7 @@ def first_on_path(folder):
 
 
 def check_machine():
+    """A line that says what is tested, and on what."""
     needed = ["alcoll", "pytest", "numpy", "ml_dtypes"]
     if missing := [name for name in needed if not importlib.util.find_spec(name)]:
         raise Refusal(f"not installed: {', '.join(missing)}. {REMEDY}")
@@ -125,8 +125,16 @@ def check_machine():
                 f"{components[name]['reason']}\n{REMEDY}\n"
                 "Or build it here: ALCOLL_NCCL=on pip install ."
             )
-    if not gpu_count():
-        raise Refusal("there is no NVIDIA GPU here. To see why, run: alcoll doctor")
+    try:
+        gpus = [device.name for device in alcoll.devices() if device.kind == "cuda"]
+        if not gpus:
+            raise Refusal("there is no NVIDIA GPU here. To see why, run: alcoll doctor")
+        versions = [alcoll._native.inspect_plugin(name)["version"] for name in ("cuda", "nccl")]
+    except alcoll.BackendError as error:
+        raise Refusal(error) from None
+    for name in filter(is_installed, ["torch", "jax"]):
+        versions.append(f"{name} {importlib.metadata.version(name)}")
+    return "; ".join([f"{len(gpus)} x {gpus[0]}", *versions])
 
 
 def adopt_orphans():
@@ -262,8 +270,8 @@ def shorten(text, room):
     return text if len(text) <= room else text[:head] + gap + text[head + len(gap) - room :]
 
 
-def summary(results):
-    lines = ["===== summary"]
+def summary(machine, results):
+    lines = ["===== summary", machine]
     for stage, (seconds, outcome) in results.items():
         verdict = "FAILED" if outcome.failures else "passed"
         lines.append(f"{stage:<14}{seconds:4.0f} s  {verdict}  {outcome.counts}".rstrip())
@@ -314,7 +322,7 @@ def run(args, folder):
     end = time.monotonic() + args.seconds
     if args.kit:
         install(args.kit.resolve(), folder / "site")
-    check_machine()
+    machine = check_machine()
     adopt_orphans()
     stages = args.stages or STAGES
     results = {
@@ -331,7 +339,7 @@ def run(args, folder):
             else:
                 outcome = run_tests(stage, deadline, args.patience, folder)
             results[stage] = time.monotonic() - started, outcome
-    print(f"\n{summary(results)}")
+    print(f"\n{summary(machine, results)}")
     return 1 if any(outcome.failures for _, outcome in results.values()) else 0
 
 

@@ -29,7 +29,7 @@ def main(rank):
         os.environ |= {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT,COLL"}
         os.environ["NCCL_DEBUG_FILE"] = str(log)
     # NCCL must be the default, except for ranks that share a GPU.
-    if not machine.ranks_share():
+    if not (IS_REAL and machine.ranks_share()):
         del os.environ["ALCOLL_BACKEND"]
 
     import torch
@@ -37,7 +37,7 @@ def main(rank):
 
     import alcoll
 
-    torch.cuda.set_device(machine.own_device())
+    torch.cuda.set_device(machine.own_device() if IS_REAL else rank)
     counts = dict.fromkeys(["AllReduce", "Broadcast"], 0)
 
     def check(step, name, result, expected):

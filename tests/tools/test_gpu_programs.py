@@ -60,7 +60,7 @@ def run_py(shell, files, *arguments, **env):
     """Runs a copy of run.py among these tests. It takes the double for a GPU."""
     folder = shell.folder / "tests/gpu"
     folder.mkdir(parents=True)
-    for name in ("run.py", "machine.py", "progress.py"):
+    for name in ("run.py", "progress.py"):
         shutil.copy(shell.root / "tests/gpu" / name, folder)
     for name, source in files.items():
         (folder / f"test_{name}.py").write_text(textwrap.dedent(source))
@@ -166,4 +166,4 @@ def test_run_py_fails_stages_for_which_the_time_is_up(shell):
     files = {"main_job": "import signal\ndef test_hangs(): signal.pause()"}
     done, summary = run_py(shell, files, "main", "rest", "--seconds=0.5")
     assert done.returncode == 1 and "FAILED rest\nit did not run" in summary
-    assert re.match("main .* FAILED", summary) and "hung" not in summary
+    assert re.search("main .* FAILED", summary) and "hung" not in summary
