@@ -30,7 +30,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import report
 from jobs import JobError
@@ -74,6 +74,13 @@ class _Machine(NamedTuple):
     description: str
     share: bool
     env: dict[str, str]
+
+
+class _Measured(NamedTuple):
+    rows: list[Record]
+    versions: list[str]
+    # A job that fails keeps the rows that it had finished.
+    failure: str = ""
 
 
 def _arguments() -> argparse.Namespace:
@@ -130,8 +137,8 @@ def _gpus(ranks: int) -> _Machine:
 
 def _job(
     name: str, contenders: list[str], args: argparse.Namespace, machine: _Machine, deadline: float
-) -> Any:
-    """Runs a job, whose rank 0 leaves its tables in a file."""
+) -> _Measured:
+    """Runs a job, whose rank 0 leaves its rows in a file."""
     with tempfile.TemporaryDirectory(prefix="alcoll-") as folder:
         settings = {
             "case": name,
@@ -149,17 +156,18 @@ def _job(
         with subprocess.Popen(command, env=env, stdin=subprocess.DEVNULL, stdout=sys.stderr) as job:
             try:
                 status = job.wait(deadline - time.monotonic())
+                failure = f"failed with status {status}" if status else ""
             except subprocess.TimeoutExpired:
-                raise JobError(f"case {name} did not end within {args.limit:g} s") from None
+                failure = f"did not end within {args.limit:g} s"
             finally:
                 # The launcher's ranks end with it.
                 job.kill()
-        if status:
-            raise JobError(f"case {name} failed with status {status}")
-        return json.loads(Path(folder, "tables.json").read_text())
+        if not (file := Path(folder, "rows.json")).exists():
+            return _Measured([], [], failure)
+        return _Measured(**json.loads(file.read_text()), failure=failure)
 
 
-def _measure(name: str, args: argparse.Namespace, machine: _Machine) -> Any:
+def _measure(name: str, args: argparse.Namespace, machine: _Machine) -> _Measured:
     deadline = time.monotonic() + args.limit
     contenders = ["alcoll", "torch on alcoll", "torch on nccl"]
     if name == "host-transfer":
@@ -168,8 +176,11 @@ def _measure(name: str, args: argparse.Namespace, machine: _Machine) -> Any:
         return _job(name, contenders, args, machine, deadline)
     # In one process, the first would pay for the kernels and pools that the others then use.
     first, *others = (_job(name, [label], args, machine, deadline) for label in contenders)
+    for label, each in zip(contenders, (first, *others), strict=True):
+        if each.failure:
+            return _Measured([], [], f"{each.failure}, for {label}")
     for other in others:
-        for row, more in zip(first["tables"][name], other["tables"][name], strict=True):
+        for row, more in zip(first.rows, other.rows, strict=True):
             row["costs"] |= more["costs"]
     return first
 
@@ -220,17 +231,17 @@ def _run(args: argparse.Namespace) -> bool:
     print("Each ratio is the last contender's cost over another's, in order.\n", flush=True)
     records, versions, ok = {}, [], True
     for case in args.cases:
-        try:
-            measured = _measure(case, args, machine)
-        except JobError as error:
-            # GPU time is scarce, so the other cases still run.
-            print(f"gpu.py: {error}", file=sys.stderr)
-            ok = False
-            continue
-        versions += measured["versions"]
-        for name, rows in measured["tables"].items():
+        measured = _measure(case, args, machine)
+        versions += measured.versions
+        for name in dict.fromkeys(row["table"] for row in measured.rows):
+            rows = [row for row in measured.rows if row["table"] == name]
             records[name] = _summarise(name, rows, args.double)
             print(_markdown(records[name], _TABLES[name].digits), flush=True)
+        if measured.failure:
+            # GPU time is scarce, so the other cases still run.
+            partial = "; its tables are incomplete" * bool(measured.rows)
+            print(f"gpu.py: case {case} {measured.failure}{partial}", file=sys.stderr)
+            ok = False
     versions = list(dict.fromkeys(versions))
     print("; ".join(versions))
     if args.json:

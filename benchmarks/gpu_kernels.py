@@ -70,8 +70,9 @@ def main(sizes: list[int], rounds: int, folder: str, **_unused: object) -> None:
         for name, kernel in _kernels(stream, x, y, moved).items():
             turns = [(stream.seconds(kernel), stream.seconds(copy)) for _ in range(rounds)]
             ours, theirs = map(list, zip(*turns, strict=True))
-            rows.append(gpu_turns.row(name, moved, {"kernel": ours, "device copy": theirs}))
-    gpu_turns.hand_in(folder, {"kernels": rows}, [alcoll._native.inspect_plugin("cuda")["version"]])
+            costs = {"kernel": ours, "device copy": theirs}
+            rows.append(gpu_turns.Row("kernels", name, moved, costs))
+    gpu_turns.hand_in(folder, rows, [alcoll._native.inspect_plugin("cuda")["version"]])
 
 
 if __name__ == "__main__":

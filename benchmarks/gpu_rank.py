@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import gpu_turns
 import torch
 import torch.distributed as dist
-from gpu_turns import Call, row
+from gpu_turns import Call, Row
 
 import alcoll
 
@@ -25,7 +25,6 @@ _LAYERS = 100
 _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 _reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
-Tables = dict[str, list[dict[str, Any]]]
 # Each contender's process group, or None for alcoll's own API.
 Groups = dict[str, Any]
 
@@ -119,7 +118,7 @@ def _contenders(work: Work, groups: Groups, nbytes: int, is_async: bool = False)
     return calls
 
 
-def _calls(groups: Groups, sizes: list[int], rounds: int, double: Any) -> Tables:
+def _calls(groups: Groups, sizes: list[int], rounds: int, double: Any) -> Iterator[Row]:
     def launches(call: Call) -> list[float]:
         torch.cuda.synchronize()
         before = double.nccl_launches() + double.kernel_launches()
@@ -127,37 +126,31 @@ def _calls(groups: Groups, sizes: list[int], rounds: int, double: Any) -> Tables
         torch.cuda.synchronize()
         return [alcoll.allreduce(double.nccl_launches() + double.kernel_launches() - before, "max")]
 
-    def count(name: str, nbytes: int, calls: dict[str, Call]) -> None:
-        counts = {label: launches(call) for label, call in calls.items()}
-        tables.setdefault("launches", []).append(row(name, nbytes, counts))
+    def count(name: str, nbytes: int, calls: dict[str, Call]) -> Row:
+        return Row("launches", name, nbytes, {label: launches(calls[label]) for label in calls})
 
     # The double's streams are threads, which unlike a GPU would take the caller's core.
     stream = torch.cuda.current_stream().cuda_stream
     around = double.Stream(ptr=stream).held if double else nullcontext
-    tables: Tables = {"host time": []}
     for work, is_async in itertools.product(_WORKS, (False, True)):
         name, calls = f"{work}{', async' * is_async}", _contenders(work, groups, _SMALL, is_async)
-        host, _ = gpu_turns.compare(calls, rounds, torch.cuda.synchronize, around)
-        tables["host time"].append(row(name, _SMALL, host))
+        host, _ = gpu_turns.compare(calls, rounds, torch.cuda.synchronize, 8, around)
+        yield Row("host time", name, _SMALL, host)
         if double:
-            count(name, _SMALL, calls)
+            yield count(name, _SMALL, calls)
     for work, nbytes in itertools.product(_WORKS, sizes if double else []):
-        count(str(work), nbytes, _contenders(work, groups, nbytes))
-    return tables
+        yield count(str(work), nbytes, _contenders(work, groups, nbytes))
 
 
-def _bandwidth(
-    works: list[Work], groups: Groups, sizes: list[int], rounds: int
-) -> list[dict[str, Any]]:
-    rows = []
-    for work, nbytes in itertools.product(works, sizes):
+def _bandwidth(table: str, groups: Groups, sizes: list[int], rounds: int) -> Iterator[Row]:
+    works = _WORKS if table == "bandwidth" else [Work("allreduce", "sum")]
+    for nbytes, work in itertools.product(sizes, works):
         calls = _contenders(work, groups, nbytes)
-        _, total = gpu_turns.compare(calls, rounds, torch.cuda.synchronize)
-        rows.append(row(str(work), nbytes, total))
-    return rows
+        _, total = gpu_turns.compare(calls, rounds, torch.cuda.synchronize, 3)
+        yield Row(table, str(work), nbytes, total)
 
 
-def _memory(join: Callable[[], Groups], nbytes: int, share: bool, double: Any) -> Tables:
+def _memory(join: Callable[[], Groups], nbytes: int, share: bool, double: Any) -> Iterator[Row]:
     """By the driver's count, which includes NCCL's buffers, every pool and torch's cache."""
 
     def used() -> float:
@@ -192,11 +185,9 @@ def _memory(join: Callable[[], Groups], nbytes: int, share: bool, double: Any) -
     tensors = {dtype: _tensors(dtype, nbytes) for dtype in ("float32", "bfloat16")}
     peak = before = settled()
     [(label, group)] = join().items()
-    rows = []
     for name, steps in [("every call", every_call()), (f"then {_LAYERS} layers", layers())]:
         peak = max(peak, *(used() for _ in steps), settled())
-        rows.append(row(name, nbytes, {label: [alcoll.allreduce(peak - before, "max")]}))
-    return {"memory": rows}
+        yield Row("memory", name, nbytes, {label: [alcoll.allreduce(peak - before, "max")]})
 
 
 def main(
@@ -223,17 +214,16 @@ def main(
     route = os.environ["ALCOLL_BACKEND"] = "host-transfer" if case == "host-transfer" else "nccl"
     alcoll.init()
     if case == "calls":
-        tables = _calls(join(), sizes, rounds, double)
+        rows = _calls(join(), sizes, rounds, double)
     elif case == "memory":
-        tables = _memory(join, max(sizes), share, double)
+        rows = _memory(join, max(sizes), share, double)
     else:
-        works = _WORKS if route == "nccl" else [Work("allreduce", "sum")]
-        tables = {case: _bandwidth(works, join(), sizes, rounds)}
+        rows = _bandwidth(case, join(), sizes, rounds)
 
     versions = [f"alcoll {alcoll.__version__}", f"torch {torch.__version__}"]
     if route == "nccl":
         versions.append(alcoll._native.inspect_plugin("nccl")["version"])
-    gpu_turns.hand_in(folder, tables, versions)
+    gpu_turns.hand_in(folder, rows, versions)
     dist.destroy_process_group()
 
 

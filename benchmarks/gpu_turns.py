@@ -2,10 +2,10 @@
 
 import json
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import alcoll
 
@@ -22,11 +22,12 @@ def compare(
     contenders: Mapping[str, Call],
     rounds: int,
     synchronize: Call,
+    fewest: int,
     around: Callable[[], AbstractContextManager[object]] = nullcontext,
 ) -> tuple[Costs, Costs]:
     """The slowest rank's seconds per call: until it returned, and until the device was done.
 
-    All contenders make equally many calls in a turn, inside `around()`.
+    All contenders make equally many calls in a turn, at least `fewest`, inside `around()`.
     """
 
     def turn(call: Call, calls: int) -> tuple[float, float]:
@@ -44,7 +45,7 @@ def compare(
 
     labels = list(contenders)
     slowest = max(turn(call, 2)[1] for call in contenders.values())
-    calls = min(max(round(_TURN / slowest), 8), _MOST_CALLS)
+    calls = min(max(round(_TURN / slowest), fewest), _MOST_CALLS)
     host: Costs = {label: [] for label in labels}
     total: Costs = {label: [] for label in labels}
     for number in range(rounds):
@@ -56,11 +57,20 @@ def compare(
     return host, total
 
 
-def row(name: str, nbytes: int, costs: Costs) -> dict[str, Any]:
-    return {"name": name, "bytes": nbytes, "costs": costs}
+class Row(NamedTuple):
+    # One of gpu.py's.
+    table: str
+    name: str
+    bytes: int
+    costs: Costs
 
 
-def hand_in(folder: str, tables: dict[str, list[dict[str, Any]]], versions: list[str]) -> None:
-    """`tables` has the rows for some of gpu.py's tables."""
-    if alcoll.rank() == 0:
-        Path(folder, "tables.json").write_text(json.dumps({"tables": tables, "versions": versions}))
+def hand_in(folder: str, rows: Iterable[Row], versions: list[str]) -> None:
+    """After each row, so that a job that fails later still leaves what it has measured."""
+    done = []
+    for row in rows:
+        done.append(row._asdict())
+        if alcoll.rank() == 0:
+            draft = Path(folder, "draft.json")
+            draft.write_text(json.dumps({"rows": done, "versions": versions}))
+            draft.replace(draft.with_name("rows.json"))
