@@ -118,3 +118,82 @@ def test_a_failed_call_that_no_stream_waits_for_leaves_the_device_free(ranks, ro
         control.cudart.cudaDeviceSynchronize()
 
     assert ranks.run(2, main, {"ALCOLL_BACKEND": route}, statuses={1: KILLED})[0] == ""
+
+
+def test_an_error_that_the_program_has_not_seen_does_not_count_as_raised(ranks):
+    def main(rank):
+        comm, x = started(rank), ones(rank)
+        with stream_of(x).held():
+            handles = [comm.allreduce_(x, async_op=True)]
+            if rank == 1:
+                wait_for("queued")
+                kill()
+        handles.append(comm.allreduce(1, async_op=True))
+        post("queued")
+        until(handles[1].done)
+        handles.clear()
+        control.cudart.cudaDeviceSynchronize()
+        checkpoint(x)
+
+    output = ranks.run(2, main, statuses={0: 1, 1: KILLED})[0]
+    assert not os.path.exists("checkpoint") and ENDED in output, output
+
+
+def test_done_and_shutdown_raise_what_the_program_has_not_seen(ranks):
+    def main(rank):
+        comm, x = started(rank), ones(rank)
+        with stream_of(x).held():
+            handle = comm.allreduce_(x, async_op=True)
+            handle.wait()
+            if rank == 2:
+                wait_for("queued0", "queued1")
+                kill()
+        post(f"queued{rank}")
+        with raises(alcoll.PeerError, "rank 2"):
+            until(comm.allreduce_(x, async_op=True).done) if rank else alcoll.shutdown()
+        time.sleep(0.1)
+        assert not stream_of(x).is_idle(), "the stream has gone on without the result"
+        alcoll.shutdown()
+        stream_of(x).synchronize()
+
+    ranks.run(3, main, statuses={2: KILLED})
+
+
+def test_a_rank_that_waits_inside_nccl_for_a_connection_is_ended(ranks):
+    def main(rank):
+        comm = started(rank)
+        # Rank 1 fails between the comparison and its launch.
+        x = ones(rank, 10)[:: 1 + rank][:5]
+        control.mutate("no memory" if rank else "")
+        with raises((MemoryError, alcoll.BackendError), "memory"):
+            comm.alltoall(x, [2, 3])
+        wait_for("over")
+
+    job = ranks.start(2, main)
+    ranks.jobs.until(lambda: job.processes[0].poll() is not None)
+    post("over")
+    output = job.finish({0: 1})[0]
+    assert ENDED in output and "memory" in output, output
+
+
+def test_an_idle_rank_lets_its_peer_free_a_failed_receive(ranks):
+    def main(rank):
+        world, x = started(rank), ones(rank)
+        comm = world.dup()
+        holds(comm.recv(x, 0), 1, "a message") if rank else comm.send(x, 1)
+        stream_of(x).synchronize()
+        world.barrier()
+        if rank == 1:
+            handle = comm.recv(x, 0, async_op=True)
+            post("posted")
+            with raises(alcoll.Error):
+                handle.wait(60)
+            control.cudart.cudaDeviceSynchronize()
+        else:
+            wait_for("posted")
+            # Long enough for the watchdog to find nothing to do.
+            time.sleep(0.2)
+            alcoll._native.Groups.abort(comm)
+        world.barrier()
+
+    ranks.run(2, main)

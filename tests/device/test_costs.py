@@ -45,6 +45,8 @@ def test_sum_and_avg_are_one_collective_without_scratch(proxy):
 
 def test_they_are_on_64_ranks_too(ranks):
     def main(_):
+        import ml_dtypes  # noqa: F401
+
         # Forking spares 63 imports.
         for rank in range(1, 64):
             if os.fork() == 0:

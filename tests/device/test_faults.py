@@ -145,14 +145,16 @@ def test_a_rank_that_runs_out_of_device_memory(ranks, route):
 
 
 @on_each_route
-def test_a_rank_that_exits_finishes_its_queued_work(ranks, route):
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_rank_that_exits_finishes_its_queued_work(ranks, route, is_async):
     def main(rank):
         comm, x = started(rank), ones(rank)
         if rank == 1:
-            stream_of(x).sleep(0.2)
-        comm.allreduce_(x)
+            # A shutdown gives up on calls that nobody counts on after 1 s.
+            stream_of(x).sleep(1.3 if is_async else 0.2)
+        result = comm.allreduce_(x, async_op=is_async)
         if rank == 0:
-            holds(x, 2, "the sum")
+            holds(result.wait() if is_async else result, 2, "the sum")
 
     assert ranks.run(2, main, {"ALCOLL_BACKEND": route}) == ["", ""]
 

@@ -84,3 +84,26 @@ def test_host_transfer_refuses_a_capture(proxy):
         comm.allreduce_(x)
     graph.destroy()
     check_sum(comm, x.device)
+
+
+@on_ranks(3, backends=["nccl"])
+def test_a_graph_replays_a_ring_of_async_messages(proxy):
+    world, _ = unproxied(proxy)
+    rank, device = world.rank(), proxy.producer.device
+    with world.dup() as comm, control.Stream(device) as stream, control.on_device(device):
+        x, out = ones(device, 1 << 20), ones(device, 1 << 20)
+        calls = [(comm.send, x, (rank + 1) % 3), (comm.recv, out, (rank - 1) % 3)]
+
+        def ring(order):
+            for handle in [call(*rest, async_op=True) for call, *rest in calls[::order]]:
+                handle.wait()
+
+        ring(1)
+        stream.synchronize()
+        for order in (1, -1):
+            with stream.capture() as graph:
+                ring(order)
+            x.set(order * rank)
+            graph.replay()
+            holds(out, order * ((rank - 1) % 3), f"{order=}")
+            graph.destroy()

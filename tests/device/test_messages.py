@@ -1,8 +1,11 @@
 """send and recv on device tensors."""
 
+import time
+
 import numpy as np
 from device.rig import ROUTES, holds, ones, stream_of, unproxied
-from harness import on_ranks, raises
+from doubles.cuda import control
+from harness import equal, on_ranks, raises
 
 import alcoll
 
@@ -77,3 +80,21 @@ def test_a_message_that_cannot_be_received_ends_the_communicator(proxy):
                     comm.recv(x, 0, async_op=True).wait(60)
             world.barrier()
         stream_of(x).synchronize()
+
+
+@on_ranks(2, backends=["nccl"])
+def test_a_collective_does_not_overtake_a_send_that_was_left_to_a_helper(proxy):
+    world, _ = unproxied(proxy)
+    x = ones(proxy.producer.device)
+    with world.dup() as comm:
+        comm.allreduce_(x)
+        for turn in range(20):
+            before = control.nccl_launches()
+            if comm.rank() == turn % 2:
+                comm.send(x, 1 - comm.rank())
+            else:
+                time.sleep(0.005)
+                comm.recv(x, 1 - comm.rank())
+            comm.broadcast_(x)
+            equal(control.nccl_launches() - before, 2, f"launches in turn {turn}")
+        holds(x, 2, "the message")

@@ -47,7 +47,7 @@ def test_a_call_follows_its_producer_and_precedes_its_consumer(proxy):
         case.verify(comm, values_of(result))
 
 
-@on_routes(2)
+@on_ranks(2, backends=["nccl"])
 def test_the_host_does_not_wait_for_a_peers_device(proxy):
     comm, wrap = unproxied(proxy)
     cases = [Case(name, shape=SHAPES[1]) for name in COLLECTIVES if name not in EXCHANGES]
@@ -170,18 +170,20 @@ def test_dropped_tensors_are_kept_from_the_allocator_until_the_work_ends(proxy):
         until(lambda: not array.is_held(address))  # noqa: B023
 
 
-@on_routes(2)
-def test_a_tensor_from_another_stream_outlives_a_blocking_call(proxy):
+@on_routes(1, 2)
+def test_a_tensor_is_let_go_once_its_stream_follows_the_call(proxy):
     comm, _ = unproxied(proxy)
-    x = ones(proxy.producer.device)
-    stream_of(x).synchronize()
-    with control.Stream(x.device) as other:
-        with other.held():
-            address, result = x.ptr, comm.allreduce(x)
+    for name, is_async in itertools.product(["allreduce", "allgather"], [False, True]):
+        x = ones(proxy.producer.device)
+        with stream_of(x).held():
+            address, result = x.ptr, getattr(comm, name)(x, async_op=is_async)
             del x
-            assert array.is_held(address), "x was let go with the call in flight"
-        holds(result, 2, "the result")
-    until(lambda: not array.is_held(address))
+            equal(array.is_held(address), is_async, f"held before the wait, {name}")
+            result = result.wait() if is_async else result
+            assert not array.is_held(address), f"{name}, {is_async=}: x is still held"
+            # This takes x's block.
+            ones(result.device).set(-1)
+        holds(result, comm.size() if name == "allreduce" else 1, name)
 
 
 # The counts are the whole process's, and other tests' failed calls may keep their tensors for good.

@@ -140,7 +140,7 @@ def test_plain_calls_answer_a_batch(comm):
 
 
 @on_torch()
-def test_a_batch_that_does_not_fit_leaves_its_tensors_alone(comm):
+def test_a_batch_that_does_not_fit_is_reported(comm):
     with default_group(comm) as rank:
         group = dist.new_group()
         ring(rank, 2, group)
@@ -148,11 +148,29 @@ def test_a_batch_that_does_not_fit_leaves_its_tensors_alone(comm):
         out = full(0).view(torch.int32) if rank else full(5)
         op = dist.P2POp(dist.irecv if rank else dist.isend, out, 1 - rank, group)
         with raises(alcoll.MismatchError, "another dtype", "int32[4]", "float32[4]"):
-            works = dist.batch_isend_irecv([op])
-            while not works[0].is_completed():
+            [work] = dist.batch_isend_irecv([op])
+            while not work.is_completed():
                 time.sleep(0.001)
-            works[0].wait()
-        equal(out.tolist(), [0 if rank else 5] * 4, "the tensor")
+            # The send itself may have ended.
+            dist.barrier(group)
+        comm.barrier()
+
+
+@on_torch()
+def test_a_batch_sends_its_request_before_the_reply_comes(comm):
+    def run(*calls):
+        for work in dist.batch_isend_irecv([dist.P2POp(*call, 1 - rank) for call in calls]):
+            work.wait()
+
+    with default_group(comm) as rank:
+        ring(rank, 2)
+        got = full(0)
+        if rank == 0:
+            run((dist.isend, full(1)), (dist.irecv, got))
+        else:
+            run((dist.irecv, got))
+            run((dist.isend, full(got[0].item() + 1)))
+        equal(got.tolist(), [2 - rank] * 4, "the message")
 
 
 @on_torch()

@@ -45,6 +45,7 @@ pub(crate) struct Engine {
     pub first_loss: OnceLock<Error>,
     /// Whether a call has returned a loss to the user.
     pub is_loss_told: AtomicBool,
+    pub told_at: Mutex<Option<Instant>>,
     /// Absent during start-up. The world owns it, since a handle that is kept holds the engine.
     doorbell: OnceLock<(Weak<dyn Doorbell>, Patience)>,
     communicators: Mutex<Vec<Weak<Communicator>>>,
@@ -65,6 +66,7 @@ impl Engine {
             trace,
             first_loss: OnceLock::new(),
             is_loss_told: false.into(),
+            told_at: Mutex::default(),
             doorbell: OnceLock::new(),
             communicators: Mutex::default(),
             timeout_millis: 0.into(),

@@ -24,7 +24,8 @@ impl Task<'_> {
     /// Gives a small call a few microseconds. If that gives its result, the task is spent.
     #[inline(always)]
     pub fn try_briefly(&mut self) -> Option<Result<Outcome>> {
-        self.communicator.engine.attempt_briefly(&mut self.job)
+        let result = self.communicator.engine.attempt_briefly(&mut self.job)?;
+        Some(result.inspect_err(|error| self.communicator.note_raised(error)))
     }
 
     /// Blocks until the call has ended. An interrupt ends the communicator, because its peers
@@ -39,6 +40,7 @@ impl Task<'_> {
                 interrupt,
             ),
         }
+        .inspect_err(|error| self.communicator.note_raised(error))
     }
 
     /// Blocks until both calls have ended, advancing them together. Gives the second's outcome.
@@ -49,6 +51,7 @@ impl Task<'_> {
             .ok_or_else(|| engine.queue.push(self.job, false));
         let second = second.finish(interrupt);
         let first = first.unwrap_or_else(|slot| complete(communicator, &slot, interrupt));
+        let first = first.inspect_err(|error| communicator.note_raised(error));
         second.and_then(|outcome| first.map(|_| outcome))
     }
 

@@ -3,10 +3,12 @@
 use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
-use std::sync::{Mutex, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
-use alcoll_core::{Level, Outcome, Process, Request, Waited, lock, log, name_ranks, panic_text};
+use alcoll_core::{
+    Communicator, Level, Outcome, Process, Request, Waited, lock, log, name_ranks, panic_text,
+};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::sync::OnceLockExt;
@@ -14,7 +16,7 @@ use pyo3::{PyTraverseError, PyVisit};
 use smallvec::SmallVec;
 
 use crate::device::Ongoing;
-use crate::errors::{BackendError, CollectiveTimeout, interruptibly, raise_after_wait};
+use crate::errors::{BackendError, CollectiveTimeout, interruptibly, raise, raise_after_wait};
 use crate::plan::Plan;
 
 /// Calls whose handles were dropped while they ran. Locked only with the GIL held. They are boxed
@@ -32,6 +34,7 @@ pub enum Work {
 }
 
 struct Pending {
+    communicator: Weak<Communicator>,
     process: Process,
     rank: usize,
     name: &'static str,
@@ -132,16 +135,36 @@ impl Pending {
         }
     }
 
+    fn hides_garbage(&self) -> bool {
+        let is_untold = |it: Arc<Communicator>| it.failure().is_some() && !it.is_told();
+        matches!(&self.work, Work::Device(ongoing) if ongoing.is_on_cuda())
+            && self.communicator.upgrade().is_some_and(is_untold)
+    }
+
+    /// For an error that is on its way to the user.
+    #[cold]
+    fn tell(&self) {
+        let communicator = self.communicator.upgrade();
+        let failed = communicator.filter(|it| self.process.is_current() && it.failure().is_some());
+        failed.inspect(|communicator| communicator.mark_told());
+    }
+
     fn has_effects(&self) -> bool {
         lock(&self.plan).as_ref().is_some_and(Plan::has_effects)
     }
 }
 
 impl Handle {
-    pub fn new(rank: usize, name: &'static str, work: Work, plan: Plan) -> Self {
+    pub fn new(
+        communicator: &Arc<Communicator>,
+        name: &'static str,
+        work: Work,
+        plan: Plan,
+    ) -> Self {
         Self(Some(Pending {
+            communicator: Arc::downgrade(communicator),
             process: Process::current(),
-            rank,
+            rank: communicator.rank(),
             name,
             work,
             plan: Mutex::new(Some(plan)),
@@ -158,6 +181,8 @@ impl Handle {
 #[pymethods]
 impl Handle {
     /// Whether the call has ended, well or badly. `wait()` then returns at once.
+    ///
+    /// On CUDA this raises a failure of the communicator that no call has raised yet.
     fn done(&self, py: Python<'_>) -> PyResult<bool> {
         let done = match &self.pending().work {
             Work::Host(requests) => requests.iter().all(Request::test),
@@ -165,7 +190,11 @@ impl Handle {
         };
         if done {
             py.check_signals()?;
-            self.pending().settle(py);
+            let pending = self.pending();
+            // A program could take `True` as leave to read what the device has half written.
+            if pending.settle(py).is_err() && pending.hides_garbage() {
+                self.wait(py, None)?;
+            }
         }
         Ok(done)
     }
@@ -198,7 +227,7 @@ impl Handle {
         }
         if let (Work::Device(ongoing), Some(Ok(_))) = (&pending.work, pending.result.get()) {
             // The current stream may be another by now, and the call may have failed since.
-            ongoing.join(py, None)?;
+            ongoing.join(py, None).inspect_err(|_| pending.tell())?;
         }
         // A signal that fired while the result was built would take its place for good.
         py.check_signals()?;
@@ -207,8 +236,15 @@ impl Handle {
         reap(py);
         match result {
             Ok(value) => Ok(value.clone_ref(py)),
-            Err(Failure::Call(error)) => Err(raise_after_wait(py, error.clone())),
-            Err(Failure::Python(error)) => Err(error.clone_ref(py)),
+            Err(Failure::Call(error)) if error.is_harmless() => Err(raise(error.clone())),
+            Err(Failure::Call(error)) => {
+                pending.tell();
+                Err(raise_after_wait(py, error.clone()))
+            }
+            Err(Failure::Python(error)) => {
+                pending.tell();
+                Err(error.clone_ref(py))
+            }
         }
     }
 

@@ -294,6 +294,15 @@ pub fn shutdown(py: Python<'_>) -> PyResult<()> {
 fn leave(py: Python<'_>, parting: Parting) -> PyResult<alcoll_core::Result<()>> {
     // A graph that failed is no reason to stay. Other threads may leave or join during the wait.
     let caught_up = with_current(|_| ()).map_or(Ok(()), |()| graph::catch_up(py));
+    let awaited = with_current(|_| ()).map_or(Ok(Ok(())), |()| {
+        interruptibly(py, |interrupt| {
+            alcoll_native::device::await_calls(parting, interrupt)
+        })
+    });
+    if let Ok(Err(stuck)) = awaited {
+        return Ok(Err(stuck));
+    }
+    let caught_up = caught_up.and(awaited.map(drop));
     let Some(session) = with_current(Arc::clone) else {
         return caught_up.map(Ok);
     };

@@ -7,7 +7,7 @@ pub use submit::{Prepared, Program};
 use std::any::Any;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use crate::engine::Engine;
 use crate::history::History;
@@ -214,10 +214,25 @@ impl Communicator {
 
     /// Notes that the user has got the failure.
     pub fn mark_told(&self) {
-        self.told.store(true, Relaxed);
+        if !self.told.swap(true, Relaxed) {
+            *lock(&self.engine.told_at) = Some(Instant::now());
+        }
         if self.failure.get().is_some_and(Error::is_loss) {
             self.engine.is_loss_told.store(true, Relaxed);
         }
+    }
+
+    /// For an error of one of its calls that is on its way to the user.
+    #[cold]
+    pub fn note_raised(&self, error: &Error) {
+        if !error.is_harmless() && self.failure.get().is_some() {
+            self.mark_told();
+        }
+    }
+
+    /// When the user last got the failure of any of the job's communicators.
+    pub fn last_told(&self) -> Option<Instant> {
+        *lock(&self.engine.told_at)
     }
 
     /// Whether the user has got the failure.

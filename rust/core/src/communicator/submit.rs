@@ -228,13 +228,6 @@ impl Communicator {
             })
             .await
         };
-        if result.is_err()
-            && program.is_none()
-            && rejection.is_none()
-            && self.failure.get().is_some()
-        {
-            self.mark_told();
-        }
         if let (Some(trace), Some(span)) = (&self.engine.trace, span) {
             trace.end(span, &stamp, result.as_ref().err());
         }

@@ -1,11 +1,13 @@
 //! A device that this process uses, and what its calls share.
 
 use std::sync::atomic::{AtomicU32, Ordering::Acquire, Ordering::Relaxed, Ordering::Release};
-use std::sync::{Mutex, OnceLock};
+use std::sync::{Mutex, OnceLock, Weak};
 
 use alcoll_core::{Device, Process, Result, bail, lock, mix_text};
 
 use super::Queue;
+use super::flight::Flight;
+use super::pair::Position;
 use super::transfer::Rings;
 use crate::abi::Handle;
 use crate::plugin::invoke;
@@ -27,6 +29,8 @@ pub struct Accelerator {
     pub(super) place: u64,
     pub(super) spent_events: Mutex<Vec<Handle>>,
     pub(super) rings: Rings,
+    /// The messages on a library that were left to helper threads.
+    pub(super) deferred: Mutex<Vec<(Weak<Flight>, Position)>>,
     catalog: Catalog,
     library: OnceLock<Result<&'static Plugin>>,
     pub(super) side: OnceLock<Result<Handle>>,
@@ -80,6 +84,7 @@ impl Accelerator {
             process: Process::current(),
             place: mix_text(mix_text(0, &boot), &place),
             spent_events: Mutex::default(),
+            deferred: Mutex::default(),
             rings: Rings::default(),
             catalog,
             library: OnceLock::new(),

@@ -1,5 +1,6 @@
 //! Shows the watchdog a graph that is stuck in a collective. Its replays make no call of ours.
 
+use std::collections::HashMap;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 use std::time::{Duration, Instant};
@@ -8,6 +9,7 @@ use alcoll_core::{Result, lock};
 
 use super::Queue;
 use super::accelerator::Flag;
+use crate::abi::Handle;
 
 const DARK: u32 = 0;
 const LIT: u32 = 1;
@@ -16,32 +18,43 @@ const SEEN: u32 = 2;
 
 /// The pinned words that graphs use around each collective.
 pub struct Beacon {
-    word: &'static AtomicU32,
+    /// By the stream that was captured, since a graph runs those side by side.
+    lamps: Mutex<HashMap<Handle, Lamp>>,
     /// A replay goes on only while this is 1.
     gate: &'static AtomicU32,
-    seen_at: Mutex<Instant>,
+}
+
+struct Lamp {
+    word: &'static AtomicU32,
+    seen_at: Instant,
 }
 
 impl Beacon {
     /// It lasts for good, since a graph may outlive its communicator.
     pub fn new(like: Queue) -> Result<&'static Self> {
-        let (word, gate) = (Flag::new(like)?.leak(), Flag::new(like)?.leak());
+        let (lamps, gate) = (Mutex::default(), Flag::new(like)?.leak());
         gate.store(1, SeqCst);
-        let seen_at = Instant::now().into();
-        Ok(Box::leak(Box::new(Self {
-            word,
-            gate,
-            seen_at,
-        })))
+        Ok(Box::leak(Box::new(Self { lamps, gate })))
+    }
+
+    fn word(&self, queue: Queue) -> Result<&'static AtomicU32> {
+        // Outside the lock: this may call the driver, which the watchdog must never wait for.
+        let flag = Flag::new(queue)?;
+        let lamp = || Lamp {
+            word: flag.leak(),
+            seen_at: Instant::now(),
+        };
+        let mut lamps = lock(&self.lamps);
+        Ok(lamps.entry(queue.handle).or_insert_with(lamp).word)
     }
 
     pub fn enter(&self, queue: Queue) -> Result<()> {
-        queue.set(self.word, LIT)?;
+        queue.set(self.word(queue)?, LIT)?;
         queue.await_flag(self.gate, 1)
     }
 
     pub fn leave(&self, queue: Queue) -> Result<()> {
-        queue.set(self.word, DARK)
+        queue.set(self.word(queue)?, DARK)
     }
 
     /// Holds all later replays, which would run through an aborted communicator and give garbage.
@@ -50,17 +63,20 @@ impl Beacon {
     }
 
     pub fn is_lit(&self) -> bool {
-        self.word.load(SeqCst) != DARK
+        let is_lit = |lamp: &Lamp| lamp.word.load(SeqCst) != DARK;
+        lock(&self.lamps).values().any(is_lit)
     }
 
     /// For how long a graph has been in one collective, if one is in any.
     pub fn stalled(&self) -> Option<Duration> {
-        let mut seen_at = lock(&self.seen_at);
-        match self.word.compare_exchange(LIT, SEEN, SeqCst, SeqCst) {
-            Ok(_) => *seen_at = Instant::now(),
-            Err(DARK) => return None,
-            Err(_) => (),
-        }
-        Some(seen_at.elapsed())
+        let stalled = |lamp: &mut Lamp| {
+            match lamp.word.compare_exchange(LIT, SEEN, SeqCst, SeqCst) {
+                Ok(_) => lamp.seen_at = Instant::now(),
+                Err(DARK) => return None,
+                Err(_) => (),
+            }
+            Some(lamp.seen_at.elapsed())
+        };
+        lock(&self.lamps).values_mut().filter_map(stalled).max()
     }
 }

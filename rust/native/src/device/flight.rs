@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 
 use super::accelerator::Flag;
 use super::line::Line;
-use super::party::{Circle, Party};
+use super::party::{Circle, Party, address};
 use super::route::Route;
 use super::transfer::Cargo;
 
@@ -42,11 +42,13 @@ pub struct Progress {
     pub spoiled: OnceLock<Error>,
     /// Whether the user has gone on as if the call were over.
     pub is_binding: AtomicBool,
+    /// Whether its caller is inside the library, which waits there for a first connection.
+    pub is_in_library: AtomicBool,
 }
 
 impl Progress {
     pub fn new(flag: Flag, gate: Option<Flag>, comparisons: usize) -> Self {
-        let (stage, programs, verdict, spoiled, is_binding) = Default::default();
+        let (stage, programs, verdict, spoiled, is_binding, is_in_library) = Default::default();
         Self {
             flag,
             gate,
@@ -56,6 +58,7 @@ impl Progress {
             verdict,
             spoiled,
             is_binding,
+            is_in_library,
         }
     }
 
@@ -146,6 +149,12 @@ impl Flight {
             Route::Library(_) if self.needs_host => Some(&TRANSFER),
             route => Some(route),
         }
+    }
+
+    /// Whether a shutdown waits for it: the user takes it to be over, or other ranks count on it.
+    pub fn is_owed(&self) -> bool {
+        self.progress.is_binding.load(SeqCst)
+            || (address(self.kind).is_none() && self.progress.is_running())
     }
 
     /// Whether work that follows the call on the user's stream may read its result.

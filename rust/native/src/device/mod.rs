@@ -39,4 +39,4 @@ pub use queue::Queue;
 pub use receipt::Receipt;
 pub use request::Request;
 pub use route::Wish;
-pub use watchdog::{Parting, close, drain, is_idle, needs_shutdown, on_release};
+pub use watchdog::{Parting, await_calls, close, drain, is_idle, needs_shutdown, on_release};

@@ -75,6 +75,11 @@ impl Order {
         self.is_split
     }
 
+    /// Whether the peer has made the other end of this call, and of all before it.
+    pub fn is_agreed(&self, position: Position) -> bool {
+        position.index < self.agreed
+    }
+
     /// Where a call goes, if that is known and all before it are.
     pub fn channel(&self, position: Position) -> Option<Channel> {
         if position.index < self.agreed || position.sends == self.sends {

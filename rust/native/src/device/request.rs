@@ -106,27 +106,25 @@ impl Request {
         self.progress.error().cloned().or_else(elsewhere)
     }
 
-    /// Gives what is known to have gone wrong so far, which the caller must pass on to the user.
-    pub fn check(&self) -> Result<()> {
+    /// Gives what is known to have gone wrong so far.
+    pub fn peek(&self) -> Result<()> {
         if !self.process.is_current() {
             bail!(
                 Unusable,
                 "this call belongs to the process that this one was forked from. Wait for it there."
             );
         }
-        self.error()
-            .inspect(|error| self.tell(error))
-            .map_or(Ok(()), Err)
+        self.error().map_or(Ok(()), Err)
+    }
+
+    /// The same, for a caller that passes the error on to the user.
+    pub fn check(&self) -> Result<()> {
+        self.peek().inspect_err(|error| self.tell(error))
     }
 
     pub(super) fn tell(&self, error: &Error) {
-        let has_failed = |communicator: &Arc<Communicator>| {
-            !error.is_harmless() && communicator.failure().is_some()
-        };
-        self.communicator
-            .upgrade()
-            .filter(has_failed)
-            .inspect(|communicator| communicator.mark_told());
+        let communicator = self.communicator.upgrade();
+        communicator.inspect(|communicator| communicator.note_raised(error));
     }
 
     /// Blocks until the call can be joined or has failed, and with `wholly` until it is done.
@@ -151,7 +149,7 @@ impl Request {
     pub fn join(&self, queue: Queue) -> Result<()> {
         // Before the check, so that the watchdog sees the consumer of a call that fails after it.
         let was_binding = self.progress.is_binding.swap(true, SeqCst);
-        self.check()
+        self.peek()
             .inspect_err(|_| self.progress.is_binding.store(was_binding, SeqCst))?;
         lock(&self.landing)
             .event
@@ -173,7 +171,7 @@ impl Request {
     /// Waits and joins within a blocking call.
     pub fn join_in_call(&self, queue: Queue, interrupt: Interrupt<'_>) -> Result<()> {
         self.wait_in_call(interrupt)?;
-        self.join(queue)
+        self.join(queue).inspect_err(|error| self.tell(error))
     }
 
     /// The shapes of results that are yet to be [delivered](Self::deliver).

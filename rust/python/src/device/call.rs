@@ -254,7 +254,7 @@ impl Ready {
             origin: streams.orders_memory().then(|| streams.first()),
         };
         let work = Work::Device(Box::new(ongoing));
-        Ok(Bound::new(py, Handle::new(communicator.rank(), name, work, plan))?.into_any())
+        Ok(Bound::new(py, Handle::new(communicator, name, work, plan))?.into_any())
     }
 }
 
@@ -313,7 +313,12 @@ impl Ongoing {
 
     /// What is known to have gone wrong so far.
     pub fn check(&self) -> Result<()> {
-        self.requests.iter().try_for_each(|request| request.check())
+        self.requests.iter().try_for_each(|request| request.peek())
+    }
+
+    /// Whether a stream may be stuck in it after a failure.
+    pub fn is_on_cuda(&self) -> bool {
+        matches!(self.device, Device::Cuda(_))
     }
 
     /// Blocks until the call can be joined, and with `wholly` until the device is done.

@@ -1,5 +1,6 @@
 //! What a launch puts on its stream.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
@@ -33,8 +34,13 @@ impl Launch {
         self.poll(runner, || Ok(self.has_turn()))?;
         // A helper has no caller to let go on, so it keeps a receive off the device for as long as it can.
         let gate = progress.gate.as_ref().filter(|_| runner.is_some());
-        if gate.is_none() {
+        // In a graph nothing runs yet, and a receive is compared before its request can be joined.
+        let is_beside = self.manner != Manner::InOrder && circle.peer.is_some();
+        if gate.is_none() && !(self.is_capturing && is_beside) {
             self.wait_for_host(runner, &|| progress.is_matched())?;
+        }
+        if runner.is_some() && circle.peer.is_none() && !self.is_capturing {
+            self.follow_deferred(runner)?;
         }
         self.wait(runner, || Ok(flight.route().is_some()))?;
 
@@ -42,8 +48,9 @@ impl Launch {
         let clique = self.connect(runner, &flight)?;
         let is_direct = match self.manner {
             Manner::InOrder => true,
-            // A graph must not end with a stream that nobody has joined.
-            Manner::Aside => self.is_capturing,
+            // A graph must not end with a stream that nobody has joined. But messages that wait for
+            // each other cannot share one.
+            Manner::Aside => self.is_capturing && !is_beside,
             Manner::Paired => false,
         };
         let is_direct = is_direct && self.user.is_lendable() && !matches!(route, Route::Transfer);
@@ -60,10 +67,14 @@ impl Launch {
         self.follow_fork()?;
         self.used = Some(queue);
         progress.is_binding.fetch_or(is_direct, SeqCst);
-        if let Some(gate) = gate.filter(|gate| clique.is_some() && !gate.is_raised()) {
-            gate.await_on(queue)?;
-        }
+        let await_gate = |is_due: bool| {
+            let gate = gate.filter(|gate| is_due && clique.is_some() && !gate.is_raised());
+            gate.map_or(Ok(()), |gate| gate.await_on(queue))
+        };
+        await_gate(circle.peer.is_some())?;
         self.put_work(runner, route, clique, queue)?;
+        // A batch's sends must not wait for its receives: those may be the answers.
+        await_gate(circle.peer.is_none())?;
         self.snapshot.clear();
         if let (Some(position), Some(_)) = (self.position, clique) {
             let mut order = lock(&circle.order);
@@ -94,6 +105,30 @@ impl Launch {
             Stage::Launched
         });
         end
+    }
+
+    /// Waits for the earlier messages that helpers are about to launch. Their peers may have
+    /// launched the other ends, and NCCL needs one order on both.
+    fn follow_deferred(&self, runner: &mut Runner<'_, '_>) -> Result<()> {
+        let deferred = {
+            let mut deferred = lock(&self.user.accelerator.deferred);
+            let is_pending = |flight: Arc<Flight>| flight.progress.stage() == Stage::Pending;
+            deferred.retain(|(flight, _)| flight.upgrade().is_some_and(is_pending));
+            deferred.clone()
+        };
+        for (flight, position) in deferred {
+            let Some(flight) = flight.upgrade() else {
+                continue;
+            };
+            // The peer's word may have come, with no thread there to read it yet.
+            for program in flight.progress.programs.get().into_iter().flatten() {
+                program.test();
+            }
+            if flight.progress.is_matched() && lock(&flight.circle.order).is_agreed(position) {
+                self.wait(runner, || Ok(flight.progress.stage() != Stage::Pending))?;
+            }
+        }
+        Ok(())
     }
 
     /// The library's communicator for the call, if it takes one, once that is ready for it.
@@ -239,9 +274,12 @@ impl Launch {
                 });
                 let beacon = beacon.transpose()?;
                 beacon.map_or(Ok(()), |beacon| beacon.enter(queue))?;
+                let is_in_library = &self.flight.progress.is_in_library;
+                is_in_library.store(runner.is_some() && clique.is_some(), SeqCst);
                 let ran = Script::run(&mut script, clique.as_slice(), |clique| {
                     self.settle(runner, clique)
                 });
+                is_in_library.store(false, SeqCst);
                 if ran.is_err() && clique.is_some() && !queue.accelerator.runs_ahead() {
                     // The library may yet start work that the stream does not know of.
                     std::mem::forget((script, stagings, std::mem::take(&mut self.snapshot)));

@@ -1,5 +1,6 @@
 //! Who runs a launch: its caller, or a helper thread if the caller must not wait.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
@@ -35,6 +36,11 @@ impl Launch {
             Ok(true) => self.run(Some(caller)),
             Ok(false) => {
                 is_underway = self.is_underway();
+                if let Some(position) = self.position.filter(|_| user.accelerator.runs_ahead()) {
+                    let mut deferred = lock(&user.accelerator.deferred);
+                    deferred.retain(|(flight, _)| flight.strong_count() > 0);
+                    deferred.push((Arc::downgrade(&flight), position));
+                }
                 flight.line.defer(self.ticket.number, self)
             }
             Err(error) => Err(self.give_up(error)),

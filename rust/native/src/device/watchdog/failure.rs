@@ -11,6 +11,7 @@
 
 use std::io::Write;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
 use alcoll_core::{Communicator, Error, Scope};
@@ -50,9 +51,16 @@ impl Failure {
     }
 }
 
-/// Whether a call has work on a stream that may wait for other ranks.
+/// Whether the user has got this failure, or just now another one, which most likely has its cause.
+pub(super) fn is_known(communicator: &Communicator) -> bool {
+    let is_recent = |told: Instant| told.elapsed() < TO_SHUT_DOWN;
+    communicator.is_told() || communicator.last_told().is_some_and(is_recent)
+}
+
+/// Whether a call has work on a stream or in the library that may wait for other ranks.
 fn is_waiting(flight: &&Flight) -> bool {
-    flight.progress.is_running() && !matches!(flight.route(), Some(Route::Alone))
+    flight.progress.is_in_library.load(SeqCst)
+        || (flight.progress.is_running() && !matches!(flight.route(), Some(Route::Alone)))
 }
 
 fn is_replaying(circle: &Arc<Circle>) -> bool {
@@ -166,7 +174,7 @@ impl Alarm {
             );
         }
         let (mut cause, mut is_told) = (None, false);
-        for ward in wards {
+        for ward in wards.iter_mut().filter(|ward| !ward.is_closing) {
             let Some(communicator) = ward.communicator.upgrade() else {
                 continue;
             };
@@ -176,7 +184,7 @@ impl Alarm {
             let lost = communicator
                 .failure()
                 .filter(|_| failure.untold.is_some() && failure.is_urgent);
-            is_told |= communicator.is_told() && stuck.is_some();
+            is_told |= stuck.is_some() && is_known(&communicator);
             cause = cause.or(stuck).or(lost.cloned());
         }
         let now = Instant::now();
@@ -197,7 +205,7 @@ impl Alarm {
                 _ if now - since < TO_NOTICE => (),
                 _ => end_process(
                     cause,
-                    "the program has made no call since that could raise it, and must not go on without the result.",
+                    "no call could raise that in time, and the program must not go on without the result.",
                 ),
             }
         }

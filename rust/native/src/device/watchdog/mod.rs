@@ -18,7 +18,7 @@ use super::party::{Party, address};
 use super::{Group, Receipt};
 use failure::{Alarm, Failure};
 
-pub use shutdown::{Parting, close, drain, needs_shutdown};
+pub use shutdown::{Parting, await_calls, close, drain, needs_shutdown};
 pub(super) use stalls::blame;
 
 const TICK: Duration = Duration::from_millis(20);
@@ -142,7 +142,8 @@ fn run() {
         // Sleeping is not parking, so calls in a row do not each pay for a wake-up.
         thread::sleep(TICK);
         if !std::panic::catch_unwind(|| lock(&BOOK).tick()).unwrap_or(true) {
-            thread::park();
+            // A communicator with no call here can fail too, and its peers then wait for our word.
+            thread::park_timeout(GRACE);
         }
     }
 }

@@ -1,20 +1,21 @@
 //! What becomes of device work when a rank leaves the job.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
 use alcoll_core::{Communicator, Error, ErrorKind, Interrupt, Result, Scope, Waited, lock};
 
+use super::failure::is_known;
 use super::stalls::others;
 use super::{BOOK, Book, GRACE, Ward, is_running, rouse};
 use crate::clique::{is_any_closing, prepare_for_exit};
+use crate::device::flight::Flight;
 use crate::device::request::poll_until;
 
 /// How long shutdown waits for libraries to let go.
 const PARTING: Duration = Duration::from_secs(8);
 /// How long freed graphs must have been out of their collectives to count as ended.
-const SETTLED: Duration = Duration::from_millis(100);
+const SETTLED: Duration = Duration::from_secs(1);
 
 /// Why a rank leaves.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -67,11 +68,11 @@ pub fn needs_shutdown(communicator: &Arc<Communicator>) -> bool {
         .is_ok_and(|waited| waited != Waited::Done)
 }
 
-/// Comes before the world's shutdown. Waits for the calls that the user takes to be over, and for
-/// the others while they move. What is left is given up, and its peers are told.
-pub fn drain(world: &Communicator, parting: Parting, interrupt: Interrupt<'_>) {
+/// Comes first when a rank leaves. Waits for the calls that are owed, and for the others while
+/// they move. A shutdown would let stuck streams run on, so it fails if the user cannot know of them.
+pub fn await_calls(parting: Parting, interrupt: Interrupt<'_>) -> Result<()> {
     if !is_running() {
-        return;
+        return Ok(());
     }
     let (mut left, mut moved_at) = (usize::MAX, Instant::now());
     let _ = poll_until(None, interrupt, || {
@@ -85,10 +86,35 @@ pub fn drain(world: &Communicator, parting: Parting, interrupt: Interrupt<'_>) {
         // Any call may be queued behind one that is stuck.
         let is_bound = parting != Parting::Crash
             && book.stuck_on().is_none()
-            && flights().any(|flight| flight.progress.is_binding.load(SeqCst));
+            && flights().any(Flight::is_owed);
         Ok(count == 0 || (!is_bound && moved_at.elapsed() >= GRACE))
     });
+    if parting != Parting::Shutdown {
+        return Ok(());
+    }
+    let book = lock(&BOOK);
+    let stuck = book.wards.iter().filter(|ward| !ward.failure.is_freed);
+    let stuck: Vec<_> = stuck
+        .filter_map(|ward| ward.communicator.upgrade().zip(ward.stuck_on()))
+        .collect();
+    let news = stuck.iter().find(|(it, _)| !is_known(it));
+    let outcome = news.map_or(Ok(()), |(_, failure)| {
+        let text = format!(
+            "{failure}\nWork on the device is stuck behind that. Call shutdown() again to let it run on, and discard its results."
+        );
+        Err(Error::new(failure.kind(), text))
+    });
+    stuck.iter().for_each(|(it, _)| it.mark_told());
+    outcome
+}
+
+/// Comes before the world's shutdown. Gives up the calls that are left, and tells their peers.
+pub fn drain(world: &Communicator, parting: Parting, interrupt: Interrupt<'_>) {
+    if !is_running() {
+        return;
+    }
     let mut book = lock(&BOOK);
+    book.tick();
     let cause = book.stuck_on();
     for ward in &mut book.wards {
         let Some(communicator) = ward
