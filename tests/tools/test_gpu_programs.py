@@ -147,7 +147,7 @@ def test_run_py_goes_on_past_whatever_a_test_does(shell):
     """
     skips = "import pytest\ndef test_skips(): pytest.skip('no torch')"
     files = {"main_job": skips, "broken": "import absent", "unnamed": unnamed}
-    done, summary = run_py(shell, files, "main", "rest", "--patience=3")
+    done, summary = run_py(shell, files, "main", "rest", "--patience=5")
     assert done.returncode == 1 and len(summary) < 8000, done.stdout + done.stderr
     for pattern in [
         "main .* FAILED  0 passed, 0 failed, 1 skipped",
@@ -155,7 +155,7 @@ def test_run_py_goes_on_past_whatever_a_test_does(shell):
         "rest .* FAILED  1 passed, 53 failed, 0 skipped",
         "No module named 'absent'",
         "and 49 more cases\nValueError: first words.*last words",
-        "test_hangs_and_has_a_rank\npytest hung for 3 s",
+        "test_hangs_and_has_a_rank\npytest hung for 5 s",
         "test_crashes\npytest ended with status -9",
     ]:
         assert re.search(pattern, summary), summary
