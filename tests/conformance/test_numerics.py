@@ -2,19 +2,29 @@
 
 import itertools
 import math
+import os
 from fractions import Fraction
 
 import ml_dtypes
 import numpy as np
 from harness import ALGORITHMS, GROUPS, equal, on_ranks, same, sample, with_pool
+from harness.cases import is_reduced_by_nccl
 from harness.data import COMPLEXES, FLOATS, INTEGERS
 from harness.reference import reduction
 
+PORTABLE = tuple(ALGORITHMS["allreduce"][1:])
 
-def reductions(comm, x, op):
+
+def is_left_to_nccl(x, op):
+    return os.environ["ALCOLL_BACKEND"] == "nccl" and is_reduced_by_nccl(x.dtype.name, op)
+
+
+def reductions(comm, x, op, by_default=True):
     """The whole result by each route that a reduction can take, with its name."""
-    for algorithm in ALGORITHMS["allreduce"]:
+    for algorithm in ALGORITHMS["allreduce"][not by_default :]:
         yield comm.allreduce(x, op, algorithm=algorithm), f"{x.dtype} {op} by {algorithm}"
+    if not by_default:
+        return
     yield comm.allgather(comm.reduce_scatter(x, op)), f"{x.dtype} {op} by reduce_scatter"
     # Large tensors are reduced in slices, by other code.
     yield comm.allreduce(np.resize(x, 17_000), op)[: len(x)], f"{x.dtype} {op} in a large tensor"
@@ -36,10 +46,10 @@ def test_16_bit_floats_accumulate_in_float32(comm):
     for dtype, big in [("float16", 2048), ("bfloat16", 256)]:
         # In 16 bits, big + 1 is big. Each rank holds the big value in one column.
         x = np.where(np.arange(size) == rank, big, 1).astype(dtype)
-        for actual, case in reductions(comm, x, "sum"):
+        for actual, case in reductions(comm, x, "sum", not is_left_to_nccl(x, "sum")):
             same(actual, np.full(size, big + size - 1, np.float32).astype(dtype), case)
     x = np.array([[60_000, 60_000, -60_000, -60_000, 0, 0, 0][rank]], np.float16)
-    for actual, case in reductions(comm, x, "sum"):
+    for actual, case in reductions(comm, x, "sum", not is_left_to_nccl(x, "sum")):
         same(actual, np.array([60_000 * (size == 3)], np.float16), f"{case}, past the range")
 
 
@@ -80,7 +90,11 @@ def test_float_avg_neither_overflows_nor_loses_small_values(comm):
         for actual, case in reductions(comm, x, "avg"):
             actual = actual.real if dtype in COMPLEXES else actual
             tolerance = 2 * float(info.eps)
-            np.testing.assert_allclose(actual.astype(float), means, tolerance, err_msg=case)
+            # NCCL divides first, which rounds the smallest subnormal number to zero.
+            is_nccls = is_left_to_nccl(x, "avg") and not case.endswith(PORTABLE)
+            np.testing.assert_allclose(
+                actual.astype(float), means, tolerance, tiny * is_nccls, err_msg=case
+            )
 
 
 @on_ranks(*GROUPS)

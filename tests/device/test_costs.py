@@ -3,6 +3,7 @@
 import itertools
 import os
 
+import ml_dtypes
 import numpy as np
 import pytest
 from device.rig import check_sum, holds, ones, started, unproxied
@@ -45,19 +46,13 @@ def test_sum_and_avg_are_one_collective_without_scratch(proxy):
 
 def test_they_are_on_64_ranks_too(ranks):
     def main(_):
-        import ml_dtypes  # noqa: F401
-
         # Forking spares 63 imports.
-        for rank in range(1, 64):
-            if os.fork() == 0:
-                break
-        else:
-            rank = 0
+        rank = next((rank for rank in range(1, 64) if os.fork() == 0), 0)
         os.environ.update(RANK=str(rank), WORLD_SIZE="64")
         alcoll.init(timeout=60)
         check_one_collective(started(rank), rank)
         for dtype in ("bfloat16", "float32"):
-            top = np.array(3e38, dtype)
+            top = ml_dtypes.finfo(dtype).max
             holds(alcoll.allreduce(ones(rank, 2, dtype).set(top), "avg"), top, f"top of {dtype}")
         alcoll.shutdown()
         if rank == 0:

@@ -63,17 +63,18 @@ def test_a_timeout_and_a_new_start(ranks, route, stuck):
         if rank == 0:
             began = time.monotonic()
             with raises(alcoll.CollectiveTimeout):
-                comm.allreduce_(x)
-                comm.allreduce_(x, async_op=True).wait(60)
+                handle = comm.allreduce_(x, async_op=True)
+                handle.wait()
+                handle.wait(60)
             assert 1 < time.monotonic() - began < 10
             post("raised")
         else:
             with stream_of(x).held():
-                for is_async in [False, True] * (stuck == "stream"):
-                    comm.allreduce_(x, async_op=is_async)
+                if stuck == "stream":
+                    comm.allreduce_(x)
                 wait_for("raised")
-                with raises(alcoll.Error):
-                    comm.barrier()
+            with raises(alcoll.Error):
+                comm.barrier()
         alcoll.shutdown()
         stream_of(x).synchronize()
         alcoll.init(timeout=60)

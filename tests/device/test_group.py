@@ -7,6 +7,7 @@ import pytest
 from device.rig import holds, ones, stream_of
 from doubles.cuda import array, control
 from faults.rank import until
+from harness.cases import is_reduced_by_nccl
 from harness.checks import equal, raises, same
 from harness.data import DTYPES, OPS, sample
 from harness.reference import result
@@ -40,8 +41,7 @@ def test_no_devices(ranks):
 
 
 def check_call(group, devices, name, dtype, shape, strided=False, **options):
-    # NCCL adds floats of 32 and 64 bits in an order of its own.
-    exact = options.get("op") in ("sum", "prod") and np.dtype(dtype).itemsize > 2
+    exact = is_reduced_by_nccl(dtype, options.get("op"))
     inputs = [sample(dtype, shape, name, device, exact=exact) for device in devices]
     xs = [array.empty(shape[::-1], dtype=dtype, device=device).T for device in devices]
     if not strided:

@@ -1,5 +1,7 @@
 """send and recv on device tensors."""
 
+import contextlib
+import os
 import time
 
 import numpy as np
@@ -25,7 +27,10 @@ def test_messages_are_in_stream_order(proxy):
     # The first message of a pair waits for the peer's host, to choose the route.
     comm.sendrecv(x, peer, out, peer)
     received = []
-    with stream_of(x).held():
+    stream_of(x).sleep(0.05)
+    # On host-transfer a receive waits for the one before it.
+    is_nccl = os.environ["ALCOLL_BACKEND"] == "nccl"
+    with stream_of(x).held() if is_nccl else contextlib.nullcontext():
         for turn in range(1, 7):
             comm.send(x.set(turn), peer, tag=turn % 2)
             x.set(-1)

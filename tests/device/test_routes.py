@@ -131,24 +131,23 @@ def test_a_communicator_keeps_to_one_device(ranks):
     ranks.run(2, main)
 
 
-def test_nine_ranks_scale_where_nccl_would_round_or_overflow(ranks):
+def test_five_ranks_scale_where_nccl_would_underflow(ranks):
     def main(rank):
         comm = Proxy(alcoll.world(), Producer(rank))
-        for dtype, big in [("float16", 2048), ("bfloat16", 256)]:
-            x = np.where(np.arange(9) == rank, big, 1).astype(dtype)
-            same(comm.allreduce(x), np.full(9, big + 8, np.float32).astype(dtype), dtype)
+        tiny = np.full(3, np.finfo("float16").smallest_subnormal)
+        same(comm.allreduce(tiny, "avg"), tiny, "the smallest float16")
         for dtype in ("float16", "float32", "float64"):
             values = np.array([np.finfo(dtype).max, -np.finfo(dtype).max, 1, 0], dtype)
             mean = comm.allreduce(values, "avg")
             np.testing.assert_allclose(mean, values, 4 * float(np.finfo(dtype).eps), err_msg=dtype)
-        equal(control.nccl_calls("ncclAllReduce"), 5, "reductions by NCCL")
-        forms = [("bfloat16", "sum"), ("float32", "max"), ("int8", "avg")]
+        equal(control.nccl_calls("ncclAllReduce"), 4, "reductions by NCCL")
+        forms = [("bfloat16", "sum"), ("float16", "avg"), ("float32", "max"), ("int8", "avg")]
         for name, (dtype, op) in itertools.product(REDUCTIONS, forms):
-            inputs = [sample(dtype, (1001,), each, exact=True) for each in range(9)]
-            actual = Case(name, op=op, root=8).call(comm, inputs[rank].copy())
-            same(actual, result(name, inputs, rank, op, 8), f"{name}, {op} of {dtype}")
+            inputs = [sample(dtype, (1001,), each, exact=True) for each in range(5)]
+            actual = Case(name, op=op, root=4).call(comm, inputs[rank].copy())
+            same(actual, result(name, inputs, rank, op, 4), f"{name}, {op} of {dtype}")
 
-    ranks.run(9, main, {"ALCOLL_BACKEND": "nccl"}, timeout=60)
+    ranks.run(5, main, {"ALCOLL_BACKEND": "nccl"}, timeout=60)
 
 
 @on_ranks(3, backends=ROUTES)

@@ -4,8 +4,8 @@ import time
 
 import pytest
 from doubles.cuda import control
-from gpu.marks import IS_REAL, on_torch
 from gpu.groups import default_group
+from gpu.marks import IS_REAL, on_torch
 from harness import equal, raises
 from training.c10d.models import dist, torch
 

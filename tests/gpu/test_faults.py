@@ -10,6 +10,7 @@ from faults.job import KILLED
 from gpu.marks import NCCL, ROUTES, job_environment, with_torch
 from gpu.rank import check, join
 from harness import raises
+from launch.steps import post, wait_for
 
 import alcoll
 
@@ -27,9 +28,10 @@ def test_a_killed_rank(ranks, backend):
         x = gpu.full(1 << 20, 1)
         gpu.stall(20 * (rank == 2))
         alcoll.allreduce_(x)
-        alcoll.barrier()
         if rank == 2:
+            wait_for("queued0", "queued1")
             os.kill(os.getpid(), signal.SIGKILL)
+        post(f"queued{rank}")
         if rank == 1:
             print("read", gpu.unwrap(gpu.copy(x))[0], flush=True)
         with raises(alcoll.PeerError, "the survivor", "rank 2"):

@@ -16,7 +16,14 @@ COLLECTIVES = REDUCTIONS + MOVEMENTS
 ROOTED = ["reduce", "broadcast", "broadcast_", "gather", "scatter"]
 
 ALGORITHMS = {
-    "allreduce": ["auto", "recursive_doubling", "ring", "bidirectional_ring", "rabenseifner", "rank_order"],
+    "allreduce": [
+        "auto",
+        "recursive_doubling",
+        "ring",
+        "bidirectional_ring",
+        "rabenseifner",
+        "rank_order",
+    ],
     "broadcast": ["auto", "binomial_tree", "scatter_allgather"],
 }
 
@@ -28,6 +35,12 @@ def invoke(comm, mode, name, *arguments, **keywords):
     if mode in ("async", MODES[2 + comm.rank() % 2]):
         return getattr(comm, name)(*arguments, async_op=True, **keywords).wait()
     return getattr(comm, name)(*arguments, **keywords)
+
+
+def is_reduced_by_nccl(dtype, op):
+    """For floats. NCCL has an order of its own, and rounds each step to the dtype."""
+    is_product = op == "prod" and np.dtype(dtype).itemsize > 2
+    return is_product or op == "sum" or (op == "avg" and dtype != "float16")
 
 
 @dataclass(frozen=True)
@@ -59,7 +72,11 @@ class Case:
         # Only shm's own algorithms promise rank order, and alcoll's kernels where NCCL or oneCCL
         # leaves the arithmetic to them.
         backend = os.environ.get("ALCOLL_BACKEND")
+        if self.algorithm == "rank_order":
+            return False
         is_native = self.op in ("sum", "prod") and np.dtype(self.dtype).itemsize > 2
+        if backend == "nccl":
+            is_native = is_reduced_by_nccl(self.dtype, self.op)
         if (backend in ("nccl", "oneccl") and is_native) or "HARNESS_LAYOUT" in os.environ:
             return True
         return self.algorithm not in (None, "auto") or backend == "mpi"
