@@ -54,10 +54,12 @@ def _export(config_settings: Settings) -> None:
 
 
 def _failing_last(build: Callable[..., str], *arguments: object) -> str:
-    """Repeats the build script's failure after all that cargo and maturin add to it."""
+    """Builds, and repeats the build script's failure after all that cargo and maturin add to it."""
     with tempfile.TemporaryDirectory() as folder:
         failure = Path(folder, "failure")
         os.environ["_ALCOLL_FAILURE_FILE"] = str(failure)
+        # Nobody would see a warning, so the planner fails where a CUDA framework gets no plugin.
+        os.environ["_ALCOLL_INSTALLER"] = "1"
         try:
             return build(*arguments)
         except SystemExit:

@@ -1,6 +1,5 @@
 """Which compiler and header wheels a build needs. The planner says what is installed already."""
 
-import ctypes
 import json
 import os
 import shutil
@@ -10,11 +9,14 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
+from alcoll_target import cuda_framework
+
 ROOT = Path(__file__).parents[2]
 
 COMPONENTS = ("CUDA", "NCCL", "MPI", "SYCL", "ONECCL")
-# The pinned nvcc makes code for no older driver.
-DRIVER_NEEDED = 13000
+# The dependency groups of the compiler and of NCCL, for each major version of CUDA.
+NVIDIA_GROUPS = {"12": ("nvrtc", "nccl-cu12"), "13": ("nvcc", "nccl")}
+DEFAULT_MAJOR = "13"
 
 
 def missing_tools() -> list[str]:
@@ -24,18 +26,31 @@ def missing_tools() -> list[str]:
 def _nvidia() -> list[str]:
     if _switch("CUDA") == "off":
         return []
-    asked = "on" in (_switch("CUDA"), _switch("NCCL")) or _has_path("NCCL")
-    if not asked and _driver_version() < DRIVER_NEEDED:
+    framework = cuda_framework()
+    target = _switch("CUDA_MAJOR") or (str(framework.cuda) if framework else None)
+    if not (target or "on" in (_switch("CUDA"), _switch("NCCL")) or _has_path("NCCL")):
         return []
-    nccl_is_open = _switch("NCCL") != "off" and not _has_path("NCCL")
+
     cuda = _verdict("CUDA")
-    if not cuda["enabled"]:
-        return _pinned("nvcc") + (_pinned("nccl") if nccl_is_open else [])
-    if nccl_is_open and _switch("NCCL") == "on" and not _verdict("NCCL", "CUDA")["enabled"]:
-        major = (cuda.get("version") or "").partition(".")[0]
-        if major in ("12", "13"):
-            return [pin.replace("-cu13", f"-cu{major}") for pin in _pinned("nccl")]
-    return []
+    major = (cuda.get("version") or "").partition(".")[0]
+    # The planner falls back on a toolkit that is older than the target, and loses NCCL with it.
+    is_fallback = target in NVIDIA_GROUPS and major not in ("", target) and not _has_path("CUDA")
+    has_toolkit = cuda["enabled"] and not is_fallback
+    if not has_toolkit:
+        major = target or DEFAULT_MAJOR
+    if major not in NVIDIA_GROUPS:
+        return []
+    compiler, nccl = map(_pinned, NVIDIA_GROUPS[major])
+
+    if _switch("NCCL") == "off" or _has_path("NCCL"):
+        lacks_nccl = False
+    elif has_toolkit:
+        is_wanted = target or _switch("NCCL") == "on"
+        lacks_nccl = bool(is_wanted) and not _verdict("NCCL", "CUDA")["enabled"]
+    else:
+        # The planner judges an NCCL only beside a toolkit.
+        lacks_nccl = not (framework and framework.nccl and str(framework.cuda) == major)
+    return ([] if has_toolkit else compiler) + (nccl if lacks_nccl else [])
 
 
 def _mpi() -> list[str]:
@@ -68,7 +83,7 @@ def _switch(component: str) -> str:
 
 def _has_path(component: str) -> bool:
     """Whether the user has said where it is. No wheel may then stand in for it."""
-    return any(
+    return (component == "CUDA" and bool(os.environ.get("CUDACXX"))) or any(
         os.environ.get(f"{project}_{component}_{part}")
         for project in ("ALCOLL", "HOROVOD")
         for part in ("HOME", "INCLUDE", "LIB")
@@ -101,16 +116,6 @@ def _output(command: list[str], env: dict[str, str] | None = None) -> bytes | No
     except OSError:
         return None
     return done.stdout if done.returncode == 0 else None
-
-
-def _driver_version() -> int:
-    """The newest CUDA that the driver supports; 0 with no driver, or with a stub for one."""
-    version = ctypes.c_int()
-    try:
-        failed = ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
-    except (OSError, AttributeError):
-        return 0
-    return 0 if failed else version.value
 
 
 def _pinned(group: str) -> list[str]:

@@ -92,13 +92,19 @@ impl Display for Plugin {
         match &self.tool {
             Tool::Cc { compiler } => row("compiler", compiler.to_string())?,
             Tool::Nvcc {
-                nvcc,
+                nvcc: path,
                 host_compiler,
                 architectures,
+            }
+            | Tool::Nvrtc {
+                nvrtc: path,
+                host_compiler,
+                architectures,
+                ..
             } => {
                 row(
                     "compiler",
-                    format!("{} with {host_compiler}", nvcc.display()),
+                    format!("{} with {host_compiler}", path.display()),
                 )?;
                 row("for", joined(architectures, " "))?;
             }

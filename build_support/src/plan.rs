@@ -229,7 +229,7 @@ pub struct Plugin {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "lowercase")]
 pub enum Tool {
-    /// A C compiler.
+    /// A C or C++ compiler.
     Cc {
         /// The compiler.
         compiler: Compiler,
@@ -239,6 +239,17 @@ pub enum Tool {
         /// Its path.
         nvcc: PathBuf,
         /// The C++ compiler for `-ccbin`: one that this nvcc supports.
+        host_compiler: Compiler,
+        /// The GPUs to generate code for.
+        architectures: Vec<Architecture>,
+    },
+    /// NVIDIA's compiler library for the kernels, and a C++ compiler for the rest.
+    Nvrtc {
+        /// `libnvrtc.so`.
+        nvrtc: PathBuf,
+        /// `libnvfatbin.so`, which packs the code of all architectures into one image.
+        nvfatbin: PathBuf,
+        /// The C++ compiler.
         host_compiler: Compiler,
         /// The GPUs to generate code for.
         architectures: Vec<Architecture>,
@@ -299,14 +310,20 @@ pub struct Architecture {
 }
 
 impl Architecture {
-    /// The flags that ask nvcc for this code.
-    pub fn gencode_flags(&self) -> Vec<String> {
-        let name = format!("{}{}", self.number, self.suffix);
+    /// NVIDIA's names for this code, such as `sm_90` and `compute_90`.
+    pub fn targets(&self) -> Vec<String> {
         [(self.sass, "sm"), (self.ptx, "compute")]
             .into_iter()
             .filter(|(wanted, _)| *wanted)
-            .map(|(_, code)| format!("-gencode=arch=compute_{name},code={code}_{name}"))
+            .map(|(_, code)| format!("{code}_{}{}", self.number, self.suffix))
             .collect()
+    }
+
+    /// The flags that ask nvcc for this code.
+    pub fn gencode_flags(&self) -> Vec<String> {
+        let Self { number, suffix, .. } = self;
+        let flag = |target| format!("-gencode=arch=compute_{number}{suffix},code={target}");
+        self.targets().into_iter().map(flag).collect()
     }
 }
 

@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from harness.building import UNOPTIMISED, describe, dynamic, environment, run
+from harness.building import UNOPTIMISED, describe, dynamic, environment, gpu_code, run
 from harness.installing import (
     CHEAP,
     UV,
@@ -27,6 +27,17 @@ NEWEST = ENVS / "newest-python/bin/python"
 NOBODY = 65534
 # No variable of the checkout or of a toolchain helps the installed package.
 BARE = {"PATH": os.defpath, "HOME": str(Path.home())}
+
+BESIDE_TORCH = """
+import json, sys, alcoll
+if sys.argv[1].startswith("torch"):
+    import torch
+cuda, nccl = map(alcoll._native.inspect_plugin, ["cuda", "nccl"])
+import torch
+assert alcoll.allreduce(torch.ones(2)).sum() == 2
+mapped = {line.split()[-1] for line in open("/proc/self/maps") if "/libnccl.so" in line}
+print(json.dumps({"torch": torch.version.cuda, "cuda": cuda["version"], "mapped": list(mapped)}))
+"""
 
 
 def released(pattern):
@@ -176,6 +187,8 @@ def test_editable_with_pip(prefix, tmp_path, cheap):
 
 def test_uv_builds_the_sdist_and_fetches_nvcc_and_nccl(prefix, tmp_path, cheap):
     env = environment(ALCOLL_CUDA=None, ALCOLL_NCCL=None, **cheap, **UNOPTIMISED)
+    # Or the build would take the tests' own environment for the target, and find NCCL there.
+    env["PATH"] = f"{prefix}/bin:{env['PATH']}"
     source = unpacked_sdist(tmp_path)
     uv(prefix, "-C", "ALCOLL_NCCL=on", f"alcoll[cuda] @ {source.as_uri()}", env=env)
 
@@ -186,6 +199,43 @@ def test_uv_builds_the_sdist_and_fetches_nvcc_and_nccl(prefix, tmp_path, cheap):
     [nccl] = folder.parents[1].glob("nvidia/nccl/lib/libnccl.so.2")
     assert describe(nccl, folder / "libalcoll_nccl.so")["text"].startswith("NCCL 2.")
     train(prefix)
+
+
+@pytest.mark.parametrize(
+    ("installer", "torch", "major"),
+    [("pip", "torch", 13), ("pip", "torch==2.6.*", 12), ("uv", "torch==2.8.*", 12)],
+)
+def test_a_plain_install_beside_cuda_torch(
+    prefix: Path, installer: str, torch: str, major: int
+) -> None:
+    uv(prefix, torch, "numpy")
+    freeze = [prefix / "bin/pip", "freeze", "--all"]
+    before = run(*freeze).splitlines()
+    unset = {f"ALCOLL_{name}": None for name in ("CUDA", "NCCL", "CUDA_ARCHS")}
+    env = environment(**unset, **CHEAP)
+    if installer == "pip":
+        pip(prefix, ROOT, env=env)
+    else:
+        env |= {"VIRTUAL_ENV": str(prefix), "PATH": f"{prefix}/bin:{env['PATH']}"}
+        run(UV, "pip", "install", ROOT, env=env, timeout=1700)
+    assert [line for line in run(*freeze).splitlines() if not line.startswith("alcoll")] == before
+
+    folder, plugins = installed_plugins(prefix)
+    assert plugins.keys() == {"cuda", "nccl"}
+    oldest = {12: "sm_50", 13: "sm_75"}[major]
+    assert gpu_code(folder / "libalcoll_cuda.so") >= {oldest, "sm_90", "sm_120", "compute_120"}
+    [nccl] = folder.parents[1].glob("nvidia/nccl/lib/libnccl.so.2")
+    assert dynamic(folder / "libalcoll_nccl.so", "RUNPATH") == [str(nccl.parent)]
+    for order in ("torch, load", "load, torch"):
+        found = json.loads(run(prefix / "bin/python", "-c", BESIDE_TORCH, order, env=BARE))
+        assert found["torch"].startswith(f"{major}.")
+        assert found["cuda"].startswith(f"CUDA {major}.")
+        assert found["mapped"] == [str(nccl)]
+    report = json.loads(run(prefix / "bin/alcoll", "doctor", "--json", env=BARE))
+    assert report["build"]["warnings"] == []
+    seen = report["build"]["components"]["cuda"]["details"]["framework"]
+    assert seen.startswith("torch ") and seen.endswith(f" for CUDA {major}")
+    shutil.rmtree(prefix)
 
 
 def test_pip_builds_with_icx_and_fetches_cmake_and_mpi(prefix, cheap):

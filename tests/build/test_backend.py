@@ -8,13 +8,16 @@ import tomllib
 from pathlib import Path
 
 import pytest
-from harness.building import BUILDER_CARGO, builder, driver_double, environment, plan_for, run
+from harness.building import BUILDER_CARGO, assume_absent, builder, driver_double, environment, run
+from harness.installing import FRAMEWORKS, Target
 from harness.toolchains import ENVS, ROOT, need, nvidia
 
 pytestmark = pytest.mark.slow
 
 GROUPS = tomllib.loads((ROOT / "pyproject.toml").read_text())["dependency-groups"]
 NVIDIA = GROUPS["nvcc"] + GROUPS["nccl"]
+COMPILER = {12: GROUPS["nvrtc"], 13: GROUPS["nvcc"]}
+NCCL = {12: GROUPS["nccl-cu12"], 13: GROUPS["nccl"]}
 
 HOOK = """
 import json, sys
@@ -31,9 +34,17 @@ def requirements(env, config=None, python=sys.executable):
     return json.loads(run(python, "-c", HOOK, json.dumps(config), env=env, cwd=ROOT))
 
 
-def assume_absent(component):
-    if plan_for(environment(**{f"ALCOLL_{component}": "auto"}))["plugins"]:
-        pytest.skip(f"this machine has {component} of its own")
+@pytest.fixture
+def target(tmp_path: Path) -> Target:
+    """Unlike the tests' own environment, it has no CUDA torch."""
+    target = Target(tmp_path / "env")
+    maturin = Path(importlib.util.find_spec("maturin").origin).parent
+    (target.site / "maturin").symlink_to(maturin)
+    return target
+
+
+def downloads(target: Target, **settings: object) -> list[str]:
+    return requirements(target.environment(**settings), python=target.python)
 
 
 def test_nothing_is_asked_for_where_nothing_is_wanted():
@@ -44,31 +55,66 @@ def test_nothing_is_asked_for_where_nothing_is_wanted():
     ("cuda", "nccl", "expected"),
     [("ON", "auto", NVIDIA), ("auto", "on", NVIDIA), ("on", "off", GROUPS["nvcc"])],
 )
-def test_cuda_without_a_toolkit(cuda, nccl, expected):
+def test_cuda_without_a_toolkit(target, cuda, nccl, expected):
     assume_absent("CUDA")
-    assert requirements(environment(ALCOLL_CUDA=cuda, ALCOLL_NCCL=nccl)) == expected
+    assert downloads(target, ALCOLL_CUDA=cuda, ALCOLL_NCCL=nccl) == expected
 
 
-@pytest.mark.parametrize(("version", "expected"), [(13000, NVIDIA), (12020, []), (None, [])])
-def test_a_driver_that_can_run_it_brings_the_toolkit(tmp_path, version, expected):
+@pytest.mark.parametrize("cuda", [12, 13])
+@pytest.mark.parametrize("name", FRAMEWORKS)
+def test_a_cuda_framework_brings_its_compiler(target: Target, name: str, cuda: int) -> None:
     assume_absent("CUDA")
-    driver = driver_double(tmp_path / "driver", version)
-    env = environment(ALCOLL_CUDA=None, ALCOLL_NCCL=None, LD_LIBRARY_PATH=driver)
-    assert requirements(env) == expected
+    target.add_framework(name, cuda)
+    assert downloads(target) == COMPILER[cuda] + NCCL[cuda]
+    target.add(f"nvidia_nccl_cu{cuda}")
+    assert downloads(target) == COMPILER[cuda]
+    assert downloads(target, ALCOLL_CUDA="off") == []
 
 
-def test_only_what_is_missing_is_asked_for(tmp_path):
+def test_without_a_cuda_framework_even_a_driver_brings_nothing(target: Target) -> None:
+    target.add_framework("torch", None)
+    assert downloads(target, LD_LIBRARY_PATH=driver_double(target.prefix / "driver", 13000)) == []
+
+
+def test_there_is_nothing_to_download_for_cuda_11(target: Target) -> None:
+    target.add_framework("torch", 11)
+    assert downloads(target) == []
+
+
+def test_the_major_version_can_be_stated(target: Target) -> None:
+    assume_absent("CUDA")
+    assert downloads(target, ALCOLL_CUDA_MAJOR=12) == COMPILER[12] + NCCL[12]
+    target.add_framework("torch", 13)
+    target.add("nvidia_nccl_cu13")
+    assert downloads(target, ALCOLL_CUDA_MAJOR=12) == COMPILER[12] + NCCL[12]
+
+
+@pytest.mark.parametrize(("toolkit", "cuda"), [(12, 12), (12, 13), (13, 12), (13, 13)])
+def test_a_toolkit_serves_a_framework_of_its_cuda(target: Target, toolkit: int, cuda: int) -> None:
+    assume_absent("CUDA")
+    home = target.prefix / "toolkit"
+    files = {
+        "bin/nvcc": f"#!/bin/sh\necho release {toolkit}.0",
+        "include/cuda_runtime_api.h": "",
+        "include/crt/host_config.h": "",
+        "lib/libcudart_static.a": "",
+    }
+    for name, text in files.items():
+        (home / name).parent.mkdir(parents=True, exist_ok=True)
+        (home / name).write_text(text)
+    (home / "bin/nvcc").chmod(0o755)
+    target.add_framework("torch", cuda)
+    expected = [] if toolkit == cuda else COMPILER[cuda]
+    assert downloads(target, CUDA_HOME=home) == expected + NCCL[cuda]
+    assert downloads(target, ALCOLL_CUDA_HOME=home) == NCCL[toolkit]
+
+
+def test_only_what_is_missing_is_asked_for(target):
     need("cuda")
-    found = environment(ALCOLL_CUDA="on", ALCOLL_NCCL="on", CUDA_HOME=nvidia("cu13"))
-    assert requirements(found | {"NCCL_HOME": str(nvidia("nccl"))}) == []
+    found = {"ALCOLL_CUDA": "on", "ALCOLL_NCCL": "on", "CUDA_HOME": nvidia("cu13")}
+    assert downloads(target, **found, NCCL_HOME=nvidia("nccl")) == []
     assume_absent("CUDA")
-    # This environment has an NCCL, which torch brings.
-    run(sys.executable, "-m", "venv", "--without-pip", tmp_path)
-    [packages] = tmp_path.glob("lib/python*/site-packages")
-    (packages / "maturin").symlink_to(Path(importlib.util.find_spec("maturin").origin).parent)
-    found["PATH"] = found["PATH"].replace(str(Path(sys.executable).parent), str(tmp_path / "bin"))
-    found.pop("VIRTUAL_ENV", None)
-    assert requirements(found, python=tmp_path / "bin/python") == GROUPS["nccl"]
+    assert downloads(target, **found) == GROUPS["nccl"]
 
 
 def test_a_wrong_path_is_not_papered_over(tmp_path):

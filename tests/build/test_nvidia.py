@@ -2,10 +2,8 @@
 
 import ctypes.util
 import os
-import re
 import shlex
 import shutil
-import struct
 import sys
 
 import pytest
@@ -19,6 +17,7 @@ from harness.building import (
     driver_double,
     dynamic,
     environment,
+    gpu_code,
     plan_for,
     run,
     symbols,
@@ -193,19 +192,6 @@ library = ctypes.CDLL(None, handle=libc.dlopen(os.fsencode(sys.argv[1]), os.RTLD
 print(library.ncclGetVersion(ctypes.byref(ctypes.c_int())))
 """
     assert run(sys.executable, "-c", program, library).strip() == result
-
-
-def gpu_code(plugin):
-    """The architectures in the fat binaries of a plugin. PyPI's toolkit has no cuobjdump."""
-    image, found = plugin.read_bytes(), set()
-    for header in re.finditer(re.escape(struct.pack("<IHH", 0xBA55ED50, 1, 16)), image):
-        [size] = struct.unpack_from("<Q", image, header.end())
-        entry = start = header.end() + 8
-        while entry < start + size:
-            kind, length, payload, number = struct.unpack_from("<H2xIQ12xI", image, entry)
-            found.add(f"compute_{number}" if kind == 1 else f"sm_{number}")
-            entry += length + payload
-    return found
 
 
 def test_the_default_architectures_compile(default):

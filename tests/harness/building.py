@@ -4,8 +4,10 @@ import functools
 import json
 import os
 import re
+import struct
 import subprocess
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -49,6 +51,20 @@ def builder():
 
 def plan_for(env):
     return json.loads(run(builder(), "plan", "--json", env=env))
+
+
+def assume_absent(component: str) -> None:
+    import pytest
+
+    if _is_on_the_machine(component):
+        pytest.skip(f"this machine has {component} of its own")
+
+
+@functools.cache
+def _is_on_the_machine(component: str) -> bool:
+    # Whatever its version: without a Python, no framework has a say.
+    env = environment(**{f"ALCOLL_{component}": "auto"}, PYO3_PYTHON="/no/python")
+    return bool(plan_for(env)["plugins"])
 
 
 @dataclass
@@ -106,6 +122,22 @@ def dynamic(library, *tags):
 
 def symbols(library, kind):
     return run("nm", "--dynamic", f"--{kind}-only", "--format=just-symbols", library).split()
+
+
+def gpu_images(file: Path) -> Iterator[tuple[str, bytes]]:
+    """The code for each architecture in a file's fat binaries. PyPI's toolkit has no cuobjdump."""
+    image = file.read_bytes()
+    for header in re.finditer(re.escape(struct.pack("<IHH", 0xBA55ED50, 1, 16)), image):
+        [size] = struct.unpack_from("<Q", image, header.end())
+        entry = start = header.end() + 8
+        while entry < start + size:
+            kind, length, payload, number = struct.unpack_from("<H2xIQ12xI", image, entry)
+            entry += length + payload
+            yield f"{'compute' if kind == 1 else 'sm'}_{number}", image[entry - payload : entry]
+
+
+def gpu_code(plugin: Path) -> set[str]:
+    return {architecture for architecture, _ in gpu_images(plugin)}
 
 
 def driver_double(folder, version=None):

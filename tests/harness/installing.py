@@ -1,11 +1,13 @@
 """Fresh environments, and what must hold in one after alcoll is installed."""
 
 import json
+import os
 import sys
 import tarfile
+import venv
 from pathlib import Path
 
-from harness.building import dynamic, run
+from harness.building import dynamic, environment, run
 from harness.toolchains import ROOT
 
 UV = Path(sys.executable).parent / "uv"
@@ -24,6 +26,48 @@ import array, importlib.util, alcoll
 assert not any(map(importlib.util.find_spec, ["numpy", "torch", "tensorflow", "jax"]))
 print(alcoll.allreduce(array.array("d", [alcoll.rank(), 1])).tolist())
 """
+
+FRAMEWORKS = ("torch", "JAX", "CuPy", "TensorFlow")
+
+
+class Target:
+    """An environment whose packages are only the files by which a build recognises them."""
+
+    def __init__(self, prefix: Path) -> None:
+        venv.create(prefix, symlinks=True)
+        self.prefix, self.python = prefix, prefix / "bin/python"
+        [self.site] = prefix.glob("lib/python*/site-packages")
+
+    def add(self, name: str, version: str = "1.0", requires: str = "") -> None:
+        record = self.site / f"{name}-{version}.dist-info"
+        record.mkdir()
+        fields = {"Metadata-Version": "2.1", "Name": name, "Version": version}
+        fields |= {"Requires-Dist": requires} if requires else {}
+        (record / "METADATA").write_text("".join(f"{k}: {v}\n" for k, v in fields.items()))
+
+    def add_framework(self, name: str, cuda: int | None) -> None:
+        """Only torch can be one for no CUDA."""
+        match name:
+            case "torch":
+                self.add("torch")
+                (self.site / "torch").mkdir()
+                line = f"cuda: Optional[str] = {cuda and f'{cuda}.4'!r}\n"
+                (self.site / "torch/version.py").write_text(line)
+            case "JAX":
+                self.add(f"jax_cuda{cuda}_plugin")
+            case "CuPy":
+                self.add(f"cupy_cuda{cuda}x")
+            case "TensorFlow":
+                runtime = "nvidia-cuda-runtime" + ("-cu12" if cuda == 12 else "")
+                self.add("tensorflow", requires=f'{runtime}>={cuda}; extra == "and-cuda"')
+                self.add(runtime.replace("-", "_"), f"{cuda}.0.96")
+
+    def environment(self, **settings: object) -> dict[str, str]:
+        """That of a build for it, with CUDA and NCCL at their defaults, and no other venv."""
+        folders = [each for each in os.get_exec_path() if not Path(each, "../pyvenv.cfg").exists()]
+        path = os.pathsep.join([str(self.python.parent), *folders])
+        own = {"PATH": path, "VIRTUAL_ENV": self.prefix, "PYO3_PYTHON": self.python}
+        return environment(**{"ALCOLL_CUDA": None, "ALCOLL_NCCL": None} | own | settings)
 
 
 def new_environment(prefix, python=sys.executable, **options):

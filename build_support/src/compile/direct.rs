@@ -4,16 +4,21 @@ use std::path::Path;
 use std::process::Command;
 
 use super::run::run;
-use super::{Job, Problem, flags, triples};
+use super::{Job, Problem, flags, jobs, triples};
 use crate::plan::{Architecture, Compiler};
 
 pub(super) fn with_cc(job: &Job, compiler: &Compiler) -> Result<(), Problem> {
+    compile_and_link(job, host_command(job, compiler)?, compiler)
+}
+
+/// The compiler with the flags for a plugin's host code.
+pub(super) fn host_command(job: &Job, compiler: &Compiler) -> Result<Command, Problem> {
     let is_cpp = job.source().extension().is_some_and(|end| end != "c");
     let tool = settings(job, compiler).cpp(is_cpp).try_get_compiler()?;
     let mut command = driver(compiler);
     command.arg(if is_cpp { "-std=c++17" } else { "-std=gnu11" });
     command.args(tool.args()).args(flags::includes(job));
-    compile_and_link(job, command, compiler)
+    Ok(command)
 }
 
 pub(super) fn with_nvcc(
@@ -34,9 +39,7 @@ pub(super) fn with_nvcc(
         command.arg("-Xcompiler").arg(flag);
     }
     command.args(architectures.iter().flat_map(Architecture::gencode_flags));
-    // Architectures compile side by side, on as many cores as cargo may use; 0 is all.
-    let jobs = std::env::var("NUM_JOBS").ok().and_then(|n| n.parse().ok());
-    command.arg(format!("--threads={}", jobs.unwrap_or(0u32)));
+    command.arg(format!("--threads={}", jobs()));
     command.args(flags::includes(job));
     refuse_shell_text(job, &command)?;
     // nvcc would add a cudart of its own to the link line, so the host compiler links.
@@ -77,13 +80,17 @@ fn settings(job: &Job, compiler: &Compiler) -> cc::Build {
     build
 }
 
-fn driver(compiler: &Compiler) -> Command {
+pub(super) fn driver(compiler: &Compiler) -> Command {
     let mut command = Command::new(&compiler.path);
     command.args(&compiler.args);
     command
 }
 
-fn compile_and_link(job: &Job, mut compile: Command, linker: &Compiler) -> Result<(), Problem> {
+pub(super) fn compile_and_link(
+    job: &Job,
+    mut compile: Command,
+    linker: &Compiler,
+) -> Result<(), Problem> {
     let object = job.work.join("plugin.o");
     compile.arg("-c").arg(job.source()).arg("-o").arg(&object);
     run(job, "compiling", compile)?;

@@ -3,6 +3,7 @@
 mod cmake;
 mod direct;
 mod flags;
+mod nvrtc;
 mod run;
 mod script;
 
@@ -141,6 +142,12 @@ impl Job<'_> {
                 host_compiler,
                 architectures,
             } => direct::with_nvcc(self, nvcc, host_compiler, architectures)?,
+            Tool::Nvrtc {
+                nvrtc,
+                nvfatbin,
+                host_compiler,
+                architectures,
+            } => nvrtc::with_nvrtc(self, [nvrtc, nvfatbin], host_compiler, architectures)?,
             Tool::Cmake {
                 cmake,
                 c_compiler,
@@ -187,6 +194,12 @@ impl Job<'_> {
             ),
         )
     }
+}
+
+/// How many GPU architectures compile side by side: as many as cargo may use cores.
+fn jobs() -> usize {
+    let given = std::env::var("NUM_JOBS").ok().and_then(|n| n.parse().ok());
+    given.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, usize::from))
 }
 
 /// The target and host triples: cargo's under a build script, else this machine's.

@@ -4,24 +4,33 @@ use std::path::PathBuf;
 
 use super::draft::{Draft, Refusal, choose, forms, shared};
 use super::nccl;
+use super::target::Target;
 use crate::plan::{
-    Architecture, Compiler, CompilerFamily, ComponentName, LinkInput, Plugin, PluginName, Tool,
+    Architecture, Attempt, Compiler, CompilerFamily, ComponentName, LinkInput, Plugin, PluginName,
+    Tool,
 };
-use crate::probe::{Driver, Toolkit, usable};
+use crate::probe::{Driver, KernelCompiler, Toolkit, usable};
 use crate::settings::Link;
 use crate::{Failure, Settings, Version};
 
 /// The first with memory pools.
 const OLDEST: (u32, u32) = (11, 2);
 
-/// Machine code also runs on later GPUs of the same major version, so these cover V100 onwards.
-const BROAD_SET: [u32; 7] = [70, 75, 80, 86, 90, 100, 120];
+/// Machine code also runs on later GPUs of the same major version, so these cover every GPU that a
+/// framework for CUDA 12 or 13 runs on.
+const BROAD_SET: [u32; 9] = [50, 60, 70, 75, 80, 86, 90, 100, 120];
 
 /// The oldest driver that runs each major version of CUDA.
 const OLDEST_DRIVERS: [(u32, u32); 3] = [(11, 450), (12, 525), (13, 580)];
 
 const INSTALL: &str = "Set ALCOLL_CUDA_HOME to a CUDA toolkit, or install one:\n  \
     pip install 'cuda-toolkit[nvcc,cudart,crt,nvvm,cccl]==13.0.*'";
+
+/// Whoever meets this with a CUDA tensor has a framework that the build did not see.
+const NO_FRAMEWORK: &str = "The build saw no CUDA framework either. Install yours first, activate \
+    its environment, and reinstall alcoll with --no-cache-dir: pip and uv then download a compiler.";
+
+const OPT_OUT: &str = "For a build without GPU support, set ALCOLL_CUDA=off.";
 
 /// A toolkit with all that is decided about it.
 pub(super) struct Cuda<'a> {
@@ -36,15 +45,10 @@ impl Cuda<'_> {
         matches!(self.cudart, LinkInput::Shared { .. })
     }
 
-    /// A plugin that nvcc compiles, with cudart once on its link line, after `first`.
+    /// A plugin with cudart once on its link line, after `first`.
     pub fn plugin(&self, draft: &Draft, name: PluginName, first: Option<LinkInput>) -> Plugin {
-        let tool = Tool::Nvcc {
-            nvcc: self.toolkit.nvcc.clone(),
-            host_compiler: self.host_compiler.clone(),
-            architectures: self.architectures.clone(),
-        };
-        let mut plugin = draft.plugin(name, tool);
-        plugin.include_dirs.push(self.toolkit.include.clone());
+        let mut plugin = draft.plugin(name, self.tool(name));
+        plugin.include_dirs.clone_from(&self.toolkit.includes);
         plugin.link.extend(first);
         plugin.link.push(self.cudart.clone());
         if (plugin.link.iter()).any(|input| !matches!(input, LinkInput::Shared { .. })) {
@@ -54,6 +58,28 @@ impl Cuda<'_> {
             plugin.link.extend(system);
         }
         plugin
+    }
+
+    fn tool(&self, name: PluginName) -> Tool {
+        let host_compiler = self.host_compiler.clone();
+        let architectures = self.architectures.clone();
+        match self.toolkit.compiler.clone() {
+            KernelCompiler::Nvcc(nvcc) => Tool::Nvcc {
+                nvcc,
+                host_compiler,
+                architectures,
+            },
+            KernelCompiler::Nvrtc { nvrtc, nvfatbin } if name == PluginName::Cuda => Tool::Nvrtc {
+                nvrtc,
+                nvfatbin,
+                host_compiler,
+                architectures,
+            },
+            // The NCCL plugin has no kernels.
+            KernelCompiler::Nvrtc { .. } => Tool::Cc {
+                compiler: host_compiler,
+            },
+        }
     }
 }
 
@@ -72,40 +98,32 @@ pub(super) fn plan<'a>(draft: &mut Draft<'a>) -> Result<Option<Cuda<'a>>, Failur
     }
     let (facts, settings) = (draft.facts, draft.settings);
     let fit = |toolkit: &'a Toolkit| fit(toolkit, &facts.compilers.cuda_hosts, settings);
+    let target = Target::of(facts, settings);
+    // A toolkit that the user names is used whatever its version.
+    let is_named = settings.cuda_home.is_some() || settings.nvcc.is_some();
+    let objection = |toolkit: &Toolkit| {
+        let target = target.as_ref().filter(|_| !is_named)?;
+        let has_better = usable(&facts.cuda).any(|t| target.is_met_by(t) && fit(t).is_ok());
+        target.objection(toolkit, has_better)
+    };
+    let candidates = || usable(&facts.cuda).filter(|toolkit| objection(toolkit).is_none());
     // Where NCCL is a must, a toolkit that it suits is worth more than the first one.
     let has_nccl = |t: &Toolkit| usable(&facts.nccl).any(|n| nccl::fit(n, t, settings).is_ok());
     let follow_nccl =
-        settings.nccl.is_required() && usable(&facts.cuda).any(|t| fit(t).is_ok() && has_nccl(t));
-    let (chosen, tried) = choose(&facts.cuda, |toolkit| match fit(toolkit) {
-        Ok(_) if follow_nccl && !has_nccl(toolkit) => Err(format!(
-            "there is no NCCL for CUDA {}",
-            toolkit.version.major()
-        )),
-        fitted => fitted.map_err(|obstacle| obstacle.reason),
-    });
-
-    let Some(cuda) = chosen else {
-        let mut refusal = Refusal::after_search("CUDA toolkit", INSTALL, tried);
-        if let Some((toolkit, Err(obstacle))) = usable(&facts.cuda).next().map(|t| (t, fit(t))) {
-            refusal.reason = obstacle.reason;
-            refusal.remedy = obstacle.remedy;
-            refusal.version = Some(toolkit.version.to_string());
-            if let Some(setting) = obstacle.setting {
-                let cause = format!("{setting} cannot be met: {}.", refusal.reason);
-                return Err(Failure {
-                    cause,
-                    tried: refusal.tried,
-                    remedy: refusal.remedy,
-                });
-            }
-        } else if facts.driver.library.is_some() {
-            let text = "This machine has an NVIDIA driver, but CUDA support is not built";
-            draft
-                .plan
-                .warnings
-                .push(format!("{text}: {}.", refusal.reason));
+        settings.nccl.is_required() && candidates().any(|t| fit(t).is_ok() && has_nccl(t));
+    let (chosen, tried) = choose(&facts.cuda, |toolkit| {
+        match (objection(toolkit), fit(toolkit)) {
+            (Some(objection), _) => Err(objection),
+            (None, Ok(_)) if follow_nccl && !has_nccl(toolkit) => Err(format!(
+                "there is no NCCL for CUDA {}",
+                toolkit.version.major()
+            )),
+            (None, fitted) => fitted.map_err(|obstacle| obstacle.reason),
         }
-        return draft.refuse(NAME, refusal).map(|()| None);
+    });
+    let Some(cuda) = chosen else {
+        let nearest = candidates().find_map(|toolkit| Some((toolkit, fit(toolkit).err()?)));
+        return refuse(draft, target.as_ref(), nearest, tried).map(|()| None);
     };
 
     let toolkit = cuda.toolkit;
@@ -118,6 +136,8 @@ pub(super) fn plan<'a>(draft: &mut Draft<'a>) -> Result<Option<Cuda<'a>>, Failur
         .plan
         .warnings
         .extend(old_driver(&facts.driver, toolkit));
+    let mismatch = target.and_then(|target| target.mismatch(toolkit));
+    draft.plan.warnings.extend(mismatch);
     draft.add(plugin);
 
     let mut details = vec![
@@ -148,8 +168,56 @@ pub(super) fn plan<'a>(draft: &mut Draft<'a>) -> Result<Option<Cuda<'a>>, Failur
     {
         details.push(("passed over", why));
     }
+    details.extend(
+        facts
+            .framework
+            .iter()
+            .map(|found| ("framework", found.to_string())),
+    );
     draft.enable(NAME, Some(toolkit.version.to_string()), details, tried);
     Ok(Some(cuda))
+}
+
+/// Records or fails with why there is no toolkit. `nearest` is the first that had a chance.
+fn refuse(
+    draft: &mut Draft,
+    target: Option<&Target>,
+    nearest: Option<(&Toolkit, Obstacle)>,
+    tried: Vec<Attempt>,
+) -> Result<(), Failure> {
+    let remedy = match target {
+        Some(target) => target.remedy(),
+        None if draft.settings.cuda.is_required() => INSTALL.to_owned(),
+        None => format!("{NO_FRAMEWORK}\n{INSTALL}"),
+    };
+    let mut refusal = Refusal::after_search("CUDA toolkit", remedy, tried);
+    let has_only_a_driver = nearest.is_none() && draft.facts.driver.library.is_some();
+    if let Some((toolkit, obstacle)) = nearest {
+        refusal.reason = obstacle.reason;
+        refusal.remedy = obstacle.remedy;
+        refusal.version = Some(toolkit.version.to_string());
+        if let Some(setting) = obstacle.setting {
+            return Err(Failure {
+                cause: format!("{setting} cannot be met: {}.", refusal.reason),
+                tried: refusal.tried,
+                remedy: refusal.remedy,
+            });
+        }
+    }
+    let Refusal { reason, remedy, .. } = &mut refusal;
+    let warning = match target {
+        Some(Target { source, .. }) => Some(format!(
+            "CUDA support is not built, although {source} calls for it: {reason}. {remedy}"
+        )),
+        None => has_only_a_driver.then(|| {
+            format!("This machine has an NVIDIA driver, but CUDA support is not built: {reason}.")
+        }),
+    };
+    if target.is_some() && draft.settings.cuda.is_required() {
+        *remedy += &format!("\n{OPT_OUT}");
+    }
+    draft.plan.warnings.extend(warning);
+    draft.refuse(ComponentName::Cuda, refusal)
 }
 
 fn fit<'a>(
@@ -172,7 +240,11 @@ fn fit<'a>(
             .newest_gcc
             .map_or("g++".into(), |major| format!("g++-{major}"));
         Obstacle {
-            reason: format!("nvcc {version} has no host compiler: {}", faults.join("; ")),
+            reason: format!(
+                "{} {version} has no host compiler: {}",
+                toolkit.compiler.name(),
+                faults.join("; ")
+            ),
             remedy: format!(
                 "Set CUDAHOSTCXX to a C++ compiler that it supports, or install one:\n  \
                  apt install {package}"
@@ -198,7 +270,10 @@ fn supported<'a>(
         CompilerFamily::Clang => ("clang", toolkit.newest_clang),
         CompilerFamily::Nvidia => return Ok(compiler),
         CompilerFamily::Intel | CompilerFamily::Other => {
-            return Err(format!("nvcc does not support {compiler}"));
+            return Err(format!(
+                "{} does not support {compiler}",
+                toolkit.compiler.name()
+            ));
         }
     };
     let major = Version::parse(&compiler.version)
@@ -257,8 +332,10 @@ fn architectures(toolkit: &Toolkit, settings: &Settings) -> Result<Vec<Architect
     let valid: Vec<String> = known.iter().map(u32::to_string).collect();
     Err(Obstacle {
         reason: format!(
-            "nvcc {} cannot compile for sm_{}",
-            toolkit.version, wanted.number
+            "{} {} cannot compile for sm_{}",
+            toolkit.compiler.name(),
+            toolkit.version,
+            wanted.number
         ),
         remedy: format!("Set ALCOLL_CUDA_ARCHS to some of {}.", valid.join(",")),
         setting: Some(setting.to_string()),

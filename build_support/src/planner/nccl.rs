@@ -45,6 +45,15 @@ pub(super) fn plan(draft: &mut Draft, cuda: Option<&Cuda>) -> Result<(), Failure
             version,
             ..Refusal::after_search("NCCL", remedy, tried)
         };
+        // Beside another CUDA's framework, this remedy would overwrite the NCCL that it needs.
+        let framework = draft.facts.framework.as_ref();
+        if framework.is_some_and(|framework| framework.cuda == toolkit.version.major()) {
+            let Refusal { reason, remedy, .. } = &refusal;
+            draft.plan.warnings.push(format!(
+                "NCCL support is not built, so CUDA tensors go through host memory: {reason}. \
+                 {remedy}"
+            ));
+        }
         // A link form is a demand on an NCCL that would otherwise be used, not a demand for NCCL.
         let otherwise = usable(findings).any(|nccl| fit_as(nccl, toolkit, None).is_ok());
         return match settings.nccl_link.as_ref().filter(|_| otherwise) {
@@ -116,7 +125,8 @@ fn fit_as(nccl: &Nccl, toolkit: &Toolkit, link: Option<Link>) -> Result<LinkInpu
             .filter(|v| v.major() != toolkit.version.major())
         {
             Some(cuda) => Err(format!(
-                "{title} is built for CUDA {cuda} but nvcc is {}",
+                "{title} is built for CUDA {cuda} but {} is {}",
+                toolkit.compiler.name(),
                 toolkit.version
             )),
             None => Ok(()),

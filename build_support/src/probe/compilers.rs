@@ -90,7 +90,8 @@ fn cuda_hosts(
     }
     // conda installs a compiler beside nvcc, and distributions keep older ones as g++-N.
     let conda = format!("{}-conda-linux-gnu-g++", survey.host.arch());
-    let mut paths: Vec<PathBuf> = usable(cuda).map(|t| parent(&t.nvcc).join(&conda)).collect();
+    let beside = |toolkit: &Toolkit| parent(toolkit.compiler.path()).join(&conda);
+    let mut paths: Vec<PathBuf> = usable(cuda).map(beside).collect();
     for name in ["g++", "clang++"] {
         paths.extend(survey.which(name));
         for dir in survey.places(&["PATH"]) {

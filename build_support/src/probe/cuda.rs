@@ -4,30 +4,60 @@ use std::path::{Path, PathBuf};
 
 use super::environments::Environments;
 use super::survey::{Survey, file_name, parent, prefix_of};
-use super::{Finding, Place, Rejection, SharedLibrary, distinct, header, library};
+use super::{Finding, Place, Rejection, SharedLibrary, distinct, header, library, nvrtc};
 use crate::{Settings, Version};
 
 /// A CUDA toolkit with its compiler, headers and runtime.
 #[derive(Clone, Debug)]
 pub struct Toolkit {
-    /// The folder that holds `bin/nvcc`.
+    /// The folder that holds `bin/nvcc`, or the wheels of CUDA 12.
     pub root: PathBuf,
-    /// The compiler.
-    pub nvcc: PathBuf,
+    /// What compiles the kernels.
+    pub compiler: KernelCompiler,
     /// The compiler's version.
     pub version: Version,
-    /// The folder of `cuda_runtime_api.h`.
-    pub include: PathBuf,
+    /// The folders of its headers.
+    pub includes: Vec<PathBuf>,
     /// `libcudart_static.a`. A toolkit has at least one form of the runtime.
     pub cudart_static: Option<PathBuf>,
     /// `libcudart.so`.
     pub cudart_shared: Option<SharedLibrary>,
-    /// The compute capabilities that nvcc knows. Empty if it does not say.
+    /// The compute capabilities that the compiler knows. Empty if it does not say.
     pub architectures: Vec<u32>,
     /// The newest major version of gcc that the headers accept.
     pub newest_gcc: Option<u32>,
     /// The newest major version of clang that the headers accept.
     pub newest_clang: Option<u32>,
+}
+
+/// What compiles a toolkit's kernels.
+#[derive(Clone, Debug)]
+pub enum KernelCompiler {
+    /// The path of nvcc.
+    Nvcc(PathBuf),
+    /// The libraries that stand in for it in the wheels of CUDA 12.
+    Nvrtc {
+        /// `libnvrtc.so`.
+        nvrtc: PathBuf,
+        /// `libnvfatbin.so`.
+        nvfatbin: PathBuf,
+    },
+}
+
+impl KernelCompiler {
+    /// Its name in messages.
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Nvcc(_) => "nvcc",
+            Self::Nvrtc { .. } => "NVRTC",
+        }
+    }
+
+    /// The program or the library.
+    pub fn path(&self) -> &Path {
+        let (Self::Nvcc(path) | Self::Nvrtc { nvrtc: path, .. }) = self;
+        path
+    }
 }
 
 pub(super) fn probe(
@@ -58,17 +88,13 @@ pub(super) fn probe(
         findings.push(Place::new(&nvcc, "PATH").holds(from_nvcc(survey, &nvcc)));
     }
     findings.extend(usual_roots(survey, envs).into_iter().map(at_root));
-    distinct(findings, |toolkit| survey.resolve(&toolkit.nvcc))
+    distinct(findings, |toolkit| survey.resolve(toolkit.compiler.path()))
 }
 
 fn usual_roots(survey: &Survey, envs: &Environments) -> Vec<Place> {
     let mut roots = Vec::new();
     for site in &envs.sites {
-        let nvidia = site.join("nvidia");
-        roots.extend(survey.versioned(&nvidia, "cu"));
-        // The wheels of CUDA 12 never hold nvcc, but the user should learn why they do not serve.
-        let old_runtime = nvidia.join("cuda_runtime");
-        roots.extend(survey.host.is_dir(&old_runtime.path).then_some(old_runtime));
+        roots.extend(survey.versioned(&site.join("nvidia"), "cu"));
     }
     roots.extend(envs.prefixes.iter().cloned());
     roots.extend(survey.places(&["NVHPC_ROOT"]));
@@ -79,7 +105,14 @@ fn usual_roots(survey: &Survey, envs: &Environments) -> Vec<Place> {
     roots.push(system("/opt/cuda"));
     let sdk = system(&format!("/opt/nvidia/hpc_sdk/Linux_{}", survey.host.arch()));
     roots.extend(survey.versioned(&sdk, ""));
+    // Last, so that any nvcc is preferred to NVRTC.
+    let wheels = envs.sites.iter().map(|site| site.join("nvidia"));
+    roots.extend(wheels.filter(|nvidia| has_cuda_12_wheels(survey, &nvidia.path)));
     roots
+}
+
+fn has_cuda_12_wheels(survey: &Survey, root: &Path) -> bool {
+    survey.host.is_dir(&root.join("cuda_runtime"))
 }
 
 fn from_root(survey: &Survey, root: &Path) -> Result<Toolkit, Rejection> {
@@ -87,6 +120,9 @@ fn from_root(survey: &Survey, root: &Path) -> Result<Toolkit, Rejection> {
     let bins = [root.join("bin"), root.join("compilers/bin")];
     if let Some(nvcc) = survey.file_in(&bins, "nvcc") {
         return from_nvcc(survey, &nvcc);
+    }
+    if has_cuda_12_wheels(survey, root) {
+        return nvrtc::from_wheels(survey, root);
     }
     let runtime = library::shared(survey, &lib_dirs(survey, root), "libcudart.so", |_| true);
     match runtime {
@@ -127,17 +163,7 @@ fn from_nvcc(survey: &Survey, nvcc: &Path) -> Result<Toolkit, Rejection> {
         .ok_or(format!("nvcc {version} has no crt/host_config.h"))?;
     check_nvvm_wheel(survey, root, &version)?;
 
-    let libs = lib_dirs(survey, root);
-    let cudart_static = library::archive(survey, &libs, "libcudart_static.a");
-    let soname = format!("libcudart.so.{major}");
-    let fits = |found: &str| found.starts_with(&soname) || found == "libcudart.so";
-    let cudart_shared = match library::shared(survey, &libs, "libcudart.so", fits) {
-        Ok(None) if cudart_static.is_none() => {
-            return Err(format!("it has neither libcudart_static.a nor {soname}").into());
-        }
-        Err(why) if cudart_static.is_none() => return Err(why.into()),
-        found => found.unwrap_or_default(),
-    };
+    let (cudart_static, cudart_shared) = runtime(survey, &lib_dirs(survey, root), major)?;
 
     // nvcc finds its parts from the path that it is called by, so a link elsewhere will not do.
     let nvcc = (survey.file_in(&[root.join("bin")], "nvcc")).unwrap_or_else(|| nvcc.to_owned());
@@ -147,9 +173,9 @@ fn from_nvcc(survey: &Survey, nvcc: &Path) -> Result<Toolkit, Rejection> {
     architectures.sort_unstable();
     Ok(Toolkit {
         root: root.to_owned(),
-        nvcc,
+        compiler: KernelCompiler::Nvcc(nvcc),
         version,
-        include: include.to_owned(),
+        includes: vec![include.to_owned()],
         cudart_static,
         cudart_shared,
         architectures,
@@ -157,6 +183,24 @@ fn from_nvcc(survey: &Survey, nvcc: &Path) -> Result<Toolkit, Rejection> {
         newest_clang: Version::after(&limits, "clang version must be less than ")
             .map(|v| v.major().saturating_sub(1)),
     })
+}
+
+/// The static and the shared cudart in `libs`. At least one is there.
+pub(super) fn runtime(
+    survey: &Survey,
+    libs: &[PathBuf],
+    major: u32,
+) -> Result<(Option<PathBuf>, Option<SharedLibrary>), String> {
+    let archive = library::archive(survey, libs, "libcudart_static.a");
+    let soname = format!("libcudart.so.{major}");
+    let fits = |found: &str| found.starts_with(&soname) || found == "libcudart.so";
+    match library::shared(survey, libs, "libcudart.so", fits) {
+        Ok(None) if archive.is_none() => {
+            Err(format!("it has neither libcudart_static.a nor {soname}"))
+        }
+        Err(why) if archive.is_none() => Err(why),
+        found => Ok((archive, found.unwrap_or_default())),
+    }
 }
 
 /// nvcc's wheel does not pin nvvm's, and ptxas refuses the PTX of a newer nvvm.

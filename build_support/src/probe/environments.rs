@@ -43,9 +43,7 @@ impl Environments {
     }
 
     fn ask_python(&mut self, survey: &Survey) {
-        let python = survey.var("PYO3_PYTHON");
-        let python = survey.command(python.as_deref().unwrap_or("python3"), &[]);
-        let report = python.and_then(|(python, _)| survey.run(&python, &["-c", REPORT]).ok());
+        let report = python(survey).and_then(|python| survey.run(&python, &["-c", REPORT]).ok());
         let report = report.unwrap_or_default();
         let mut paths = report.lines().map(Path::new).filter(|p| p.is_absolute());
         let own_prefix = paths.next();
@@ -99,6 +97,13 @@ impl Environments {
             survey.watch(&site.path.join("nvidia"));
         }
     }
+}
+
+/// The Python that runs the build.
+pub(super) fn python(survey: &Survey) -> Option<PathBuf> {
+    let named = survey.var("PYO3_PYTHON");
+    let (python, _) = survey.command(named.as_deref().unwrap_or("python3"), &[])?;
+    Some(python)
 }
 
 fn is_site(path: &Path) -> bool {

@@ -4,11 +4,13 @@ mod compilers;
 mod cuda;
 mod driver;
 mod environments;
+mod framework;
 mod header;
 mod library;
 mod mkl;
 mod mpi;
 mod nccl;
+mod nvrtc;
 mod oneapi;
 mod survey;
 mod wrapper;
@@ -16,8 +18,9 @@ mod wrapper;
 use std::path::PathBuf;
 
 pub use compilers::Compilers;
-pub use cuda::Toolkit;
+pub use cuda::{KernelCompiler, Toolkit};
 pub use driver::Driver;
+pub use framework::Framework;
 pub use library::SharedLibrary;
 pub use mkl::Mkl;
 pub use mpi::{Mpi, MpiFamily};
@@ -33,6 +36,8 @@ use survey::Survey;
 /// What the probes found. Each list is in order of preference.
 #[derive(Clone, Debug)]
 pub struct Facts {
+    /// The CUDA framework of the target environment.
+    pub framework: Option<Framework>,
     /// CUDA toolkits.
     pub cuda: Vec<Finding<Toolkit>>,
     /// NVIDIA's driver, and the stubs that pass for it.
@@ -141,9 +146,13 @@ pub fn probe(host: &dyn Host, settings: &Settings) -> Facts {
 
     let survey = &Survey::new(host);
     let envs = &Environments::find(survey);
+    let framework = match settings.cuda {
+        Want::Off => None,
+        _ => framework::probe(survey),
+    };
     let cuda = unless_off(&settings.cuda, || cuda::probe(survey, envs, settings));
     let nccl = unless_off(&settings.nccl, || {
-        nccl::probe(survey, envs, settings, &cuda)
+        nccl::probe(survey, envs, settings, &cuda, framework.as_ref())
     });
     let mpi = unless_off(&settings.mpi, || mpi::probe(survey, envs, settings));
     let sycl = unless_off(&settings.sycl, || oneapi::compilers(survey, envs));
@@ -162,6 +171,7 @@ pub fn probe(host: &dyn Host, settings: &Settings) -> Facts {
         system_lib_dirs: survey.system_lib_dirs(),
         temporary: envs.temporary.clone(),
         consulted: survey.consulted(),
+        framework,
         cuda,
         nccl,
         mpi,

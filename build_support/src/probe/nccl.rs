@@ -4,7 +4,9 @@ use std::path::{Path, PathBuf};
 
 use super::environments::Environments;
 use super::survey::{Survey, file_name, parent};
-use super::{Finding, Place, Rejection, SharedLibrary, Toolkit, distinct, header, library, usable};
+use super::{
+    Finding, Framework, Place, Rejection, SharedLibrary, Toolkit, distinct, header, library, usable,
+};
 use crate::{Settings, Version};
 
 /// A header of NCCL and at least one library beside it.
@@ -47,11 +49,15 @@ pub(super) fn probe(
     envs: &Environments,
     settings: &Settings,
     cuda: &[Finding<Toolkit>],
+    framework: Option<&Framework>,
 ) -> Vec<Finding<Nccl>> {
     if let Some(finding) = from_settings(survey, settings) {
         return vec![finding];
     }
     let mut roots = survey.places(&["NCCL_HOME", "NCCL_DIR", "NCCL_ROOT"]);
+    // The one that will be loaded, so its header promises no function that it lacks.
+    let beside_framework = framework.and_then(|framework| framework.nccl.as_ref());
+    roots.extend(beside_framework.map(|home| Place::new(home, "the framework")));
     roots.extend(envs.sites.iter().map(|site| site.join("nvidia/nccl")));
     roots.extend(envs.prefixes.iter().cloned());
     for toolkit in usable(cuda) {

@@ -31,6 +31,8 @@ pub struct Settings {
     pub cuda_home: Option<Setting<PathBuf>>,
     /// The only nvcc to consider, unless there is a `cuda_home`.
     pub nvcc: Option<Setting<String>>,
+    /// The major version of CUDA to build for. Without it: that of the environment's framework.
+    pub cuda_major: Option<Setting<u32>>,
     /// The only NCCL to consider.
     pub nccl_home: Option<Setting<PathBuf>>,
     /// The folder of `nccl.h`.
@@ -49,6 +51,8 @@ pub struct Settings {
     pub nccl_link: Option<Setting<Link>>,
     /// The GPUs to generate code for. Without it: a broad set.
     pub architectures: Option<Setting<Vec<Architecture>>>,
+    /// Whether pip, uv or the like runs the build, and so hides its warnings.
+    pub under_installer: bool,
     /// Remarks on variables that look like ours and are not.
     pub warnings: Vec<String>,
     /// The variables that were read.
@@ -136,6 +140,7 @@ impl Settings {
         let mut settings = Self {
             cuda_home: env.parse(&["ALCOLL_CUDA_HOME", "HOROVOD_CUDA_HOME"], path)?,
             nvcc: env.text(&["CUDACXX"]),
+            cuda_major: env.parse(&["ALCOLL_CUDA_MAJOR"], cuda_major)?,
             nccl_home: nccl_home?,
             nccl_include: nccl_include?,
             nccl_lib: nccl_lib?,
@@ -148,6 +153,8 @@ impl Settings {
                 &["ALCOLL_CUDA_ARCHS", "HOROVOD_BUILD_CUDA_CC_LIST"],
                 architectures::parse,
             )?,
+            // The build backend sets it.
+            under_installer: env.text(&["_ALCOLL_INSTALLER"]).is_some(),
             warnings,
             ..Self::default()
         };
@@ -250,6 +257,14 @@ fn switch(text: &str) -> Result<Option<bool>, String> {
         "on" => Ok(Some(true)),
         "off" => Ok(Some(false)),
         _ => Err("Use auto, on or off.".to_owned()),
+    }
+}
+
+fn cuda_major(text: &str) -> Result<u32, String> {
+    match text.trim() {
+        "12" => Ok(12),
+        "13" => Ok(13),
+        _ => Err("Use 12 or 13.".to_owned()),
     }
 }
 

@@ -19,6 +19,7 @@ const BUILD_TIME: &[&str] = &[
     "NCCL_LINK",
     "CUDART_LINK",
     "CUDA_ARCHS",
+    "CUDA_MAJOR",
 ];
 
 const RUN_TIME: &[&str] = &[

@@ -37,6 +37,35 @@ impl Machine {
         self.python("/venv", SITE).file("/venv/pyvenv.cfg", "")
     }
 
+    /// A venv in which Python finds this framework. `nccl` is the build of its NCCL wheel.
+    pub fn framework(self, name: &str, cuda: u32, nccl: Option<&str>) -> Self {
+        let home = format!("{SITE}/nvidia/nccl");
+        let found = serde_json::json!({
+            "name": name, "version": "1.0", "cuda": cuda, "site": SITE, "nccl": nccl.map(|_| &home),
+        });
+        let (found, paths) = (found.to_string(), format!("/venv\n\n{SITE}\n"));
+        let replies = [("-P", Ok(&*found)), ("-c", Ok(&*paths))];
+        let machine = self.venv().program("/venv/bin/python", &replies);
+        nccl.into_iter()
+            .fold(machine, |machine, build| machine.nccl(&home, build))
+    }
+
+    /// The wheels that make a CUDA 12 toolkit without nvcc.
+    pub fn nvrtc_wheels(self, site: &str, release: &str) -> Self {
+        let at = |path: &str| format!("{site}/nvidia/{path}");
+        self.cudart(
+            &at("cuda_runtime/include"),
+            &at("cuda_runtime/lib"),
+            release,
+        )
+        .file(at("cuda_nvcc/include/crt/host_config.h"), "")
+        .file(at("cuda_cccl/include/nv/target"), "")
+        .file(at("cuda_nvrtc/include/nvrtc.h"), "")
+        .plain_library(&at("cuda_nvrtc/lib"), "libnvrtc.so.12")
+        .file(at("nvfatbin/include/nvFatbin.h"), "")
+        .plain_library(&at("nvfatbin/lib"), "libnvfatbin.so.12")
+    }
+
     pub fn nvcc(self, path: &str, release: &str) -> Self {
         let banner = format!("Cuda compilation tools, release {release}, V{release}.88\n");
         let list = match release.starts_with("13") {

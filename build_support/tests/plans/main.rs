@@ -3,6 +3,7 @@
 //! After a deliberate change, run with `INSTA_UPDATE=always` and read the difference.
 
 mod cuda;
+mod frameworks;
 mod fuzz;
 mod installs;
 mod machine;

@@ -2,26 +2,20 @@
 #pragma once
 
 #include "../common/context.h"
-#include "../kernels/all.h"
+#include "kernel.cuh"
 
-/* Without it, a body whose arrays are indexed may be copied into each thread's local memory. */
-#if CUDART_VERSION >= 11070 && (!defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 700)
-#define ALCOLL_GRID_CONSTANT __grid_constant__
-#else
-#define ALCOLL_GRID_CONSTANT
+#ifndef __CUDACC__
+#include "nvrtc/registration.h"
 #endif
 
 namespace alcoll {
 
-constexpr unsigned BLOCK_THREADS = 256;
 /* Far more than any GPU holds at once. Beyond it, threads take several items. */
 constexpr uint64_t MAX_BLOCKS = 1 << 20;
 
-template <class Body> __global__ void run(const ALCOLL_GRID_CONSTANT Body body) {
-    body(size_t(blockIdx.x) * BLOCK_THREADS + threadIdx.x, size_t(gridDim.x) * BLOCK_THREADS);
-}
-
+#ifdef __CUDACC__
 template <class Body> const void *kernel() { return reinterpret_cast<const void *>(&run<Body>); }
+#endif
 
 struct Launcher {
     alcoll_stream stream;

@@ -9,12 +9,15 @@
  */
 #pragma once
 
+/* For NVRTC, cuda/nvrtc/standard.h stands in. */
+#ifndef __CUDACC_RTC__
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
 #include <type_traits>
 
 #include "../common/errors.h"
+#endif
 
 #ifdef __CUDACC__
 #define ALCOLL_INLINE __host__ __device__ __forceinline__
