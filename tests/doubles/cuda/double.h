@@ -5,12 +5,15 @@
  */
 #pragma once
 
+#include <bitset>
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <cstdlib>
 #include <functional>
 #include <memory>
 #include <mutex>
+#include <set>
 #include <vector>
 
 struct CUstream_st;
@@ -28,11 +31,14 @@ using Lock = std::unique_lock<std::recursive_mutex>;
 long setting(const char *name, long otherwise);
 /* Whether a test has asked for this fault, to show that it would be caught. */
 bool mutated(const char *name);
+/* Adds to a number that tests read with double_counter. */
+void count(const char *name, long by = 1);
 /* Starts a thread that takes no asynchronous signal and is never joined. */
 void spawn(std::function<void()> body);
 
 /* Devices and contexts. */
-constexpr int MAX_DEVICES = 32;
+constexpr int MAX_DEVICES = 128;
+using Devices = std::bitset<MAX_DEVICES>;
 int device_count();
 int bus_of(int device);
 /* As in cudart, this gives a thread with no context that of device 0. */
@@ -58,15 +64,29 @@ uint64_t tick();
 struct Stream;
 struct Capture;
 using Work = std::function<void(Stream &)>;
-using Graph = std::vector<Work>;
 
 /* A point in a stream. */
 struct Marker {
     bool reached = false;
     Clock clock;
+    std::chrono::steady_clock::time_point when;
     std::shared_ptr<Capture> capture;
 };
 using Mark = std::shared_ptr<Marker>;
+
+/* Launches that run one at a time and in order, whichever streams they are on. */
+struct Sequence {
+    /* Whether CUDA promises the order. If not, a program that relies on it has a race. */
+    bool promised;
+    Mark last = nullptr;
+};
+using Sequences = std::set<std::shared_ptr<Sequence>>;
+
+struct Graph {
+    std::vector<Work> work;
+    /* A replay takes its place in these as a whole. */
+    Sequences sequences;
+};
 
 struct Stream {
     size_t id;
@@ -81,16 +101,20 @@ CUstream_st *create_stream(bool blocking);
 /* Default streams are those of the current device. */
 Stream &stream_of(CUstream_st *handle);
 void enqueue(Stream &stream, Work work);
+void enqueue_in(const Sequences &sequences, Stream &stream, Work work);
 /* Enqueues the work and waits for it. */
 void finish(Stream &stream, Work work);
 Mark record(Stream &stream);
 void wait(Stream &stream, const Mark &mark);
 void synchronize(const Mark &mark);
+void synchronize_device(int device);
 bool is_idle(Stream &stream);
 
 /* The modes have the numbers of cudaStreamCaptureMode. */
 void begin_capture(Stream &stream, int mode);
 Graph end_capture(Stream &stream);
+/* 0 outside a capture. */
+uint64_t capture_id(Stream &stream);
 int exchange_capture_mode(int mode);
 /* Whether this is a legacy stream that a capture on a blocking stream puts out of use. */
 bool is_barred(Stream &stream);
@@ -105,7 +129,7 @@ constexpr int POISON = 0xCD;
 
 struct Pool {
     int device;
-    uint32_t peers = 0;
+    Devices peers = {};
 };
 
 struct Extent {
@@ -114,6 +138,11 @@ struct Extent {
     int device = PINNED;
 };
 
+constexpr size_t DEVICE_BYTES = size_t{16} << 30;
+/* Accounts for device memory that is taken, or with a negative number given back. */
+void charge(int device, ptrdiff_t bytes);
+size_t free_bytes(int device);
+
 bool is_device(const void *address);
 /* The allocation round an address, whether or not it is live. Empty for pageable memory. */
 Extent extent_of(const void *address);
@@ -121,6 +150,8 @@ void *allocate_pinned(size_t bytes);
 /* Memory that exists from now on, as cudaMalloc's does. */
 void *allocate_now(int device, size_t bytes);
 void *allocate_on(Stream &stream, size_t bytes, Pool *pool);
+/* For device or pinned memory. */
+void free_now(void *address);
 void free_on(Stream &stream, void *address);
 /* For work that is running: whether a caching allocator has the memory, so that no tensor does. */
 void set_vacant(void *address, bool vacant);

@@ -29,6 +29,7 @@ struct Capture {
     Graph graph;
     /* For each stream, its last captured work. */
     Clock last;
+    uint64_t id = tick();
 };
 
 namespace {
@@ -75,6 +76,7 @@ Work reaching(const Mark &mark) {
         const Lock lock(state);
         mark->clock = on.clock;
         mark->clock.set(on.id, tick());
+        mark->when = std::chrono::steady_clock::now();
         mark->reached = true;
         reached.notify_all();
     };
@@ -85,6 +87,11 @@ Work awaiting(const Mark &mark) {
         synchronize(mark);
         on.clock.merge(mark->clock);
     };
+}
+
+/* Waits too, but hides no race. */
+Work following(const Mark &mark) {
+    return [mark](Stream &) { synchronize(mark); };
 }
 
 } // namespace
@@ -129,7 +136,7 @@ void enqueue(Stream &target, Work work) {
         const uint64_t time = tick();
         stream.captured.set(stream.id, time);
         stream.capture->last.set(stream.id, time);
-        return stream.capture->graph.push_back(std::move(work));
+        return stream.capture->graph.work.push_back(std::move(work));
     }
     REQUIRE(!is_barred(stream), "the legacy stream is used while a blocking stream is captured");
     for (CUstream_st *other : streams)
@@ -139,6 +146,19 @@ void enqueue(Stream &target, Work work) {
             push(stream, awaiting(mark));
         }
     push(stream, std::move(work));
+}
+
+void enqueue_in(const Sequences &sequences, Stream &stream, Work work) {
+    const Lock lock(state);
+    if (stream.capture) {
+        stream.capture->graph.sequences.insert(sequences.begin(), sequences.end());
+        return enqueue(stream, std::move(work));
+    }
+    for (const auto &each : sequences)
+        if (each->last) enqueue(stream, (each->promised ? awaiting : following)(each->last));
+    enqueue(stream, std::move(work));
+    const Mark end = sequences.empty() ? nullptr : record(stream);
+    for (const auto &each : sequences) each->last = end;
 }
 
 void finish(Stream &target, Work work) {
@@ -187,6 +207,19 @@ void synchronize(const Mark &mark) {
     reached.wait(lock, [&] { return mark->reached; });
 }
 
+void synchronize_device(int device) {
+    std::vector<Mark> ends;
+    Lock lock(state);
+    for (CUstream_st *stream : streams) {
+        if (stream->device != device) continue;
+        REQUIRE(!stream->capture, "the host waits for a device while a stream of it is captured");
+        if (!stream->queue.empty())
+            push(*stream, reaching(ends.emplace_back(std::make_shared<Marker>())));
+    }
+    lock.unlock();
+    for (const Mark &end : ends) synchronize(end);
+}
+
 bool is_idle(Stream &stream) {
     const Lock lock(state);
     REQUIRE(!stream.capture, "the host queries a captured stream");
@@ -223,6 +256,8 @@ Graph end_capture(Stream &origin) {
     return std::move(capture->graph);
 }
 
+uint64_t capture_id(Stream &stream) { return stream.capture ? stream.capture->id : 0; }
+
 int exchange_capture_mode(int mode) { return std::exchange(capture_mode, mode); }
 
 void forbid_in_capture(const char *call) {
@@ -245,7 +280,7 @@ extern "C" {
 
 Mark *double_hold(CUstream_st *stream) {
     const Mark gate = std::make_shared<Marker>();
-    enqueue(stream_of(stream), [gate](Stream &) { synchronize(gate); });
+    enqueue(stream_of(stream), following(gate));
     return new Mark(gate);
 }
 
