@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from harness.building import UNOPTIMISED, describe, dynamic, environment, gpu_code, run
+from harness.building import UNOPTIMISED, build, describe, dynamic, environment, gpu_code, run
 from harness.installing import (
     CHEAP,
     UV,
@@ -37,6 +37,34 @@ import torch
 assert alcoll.allreduce(torch.ones(2)).sum() == 2
 mapped = {line.split()[-1] for line in open("/proc/self/maps") if "/libnccl.so" in line}
 print(json.dumps({"torch": torch.version.cuda, "cuda": cuda["version"], "mapped": list(mapped)}))
+"""
+
+DOUBLE_ENVIRONMENT = """
+import json
+from doubles.cuda import build
+print(json.dumps(build.environment(torch=True)))
+"""
+
+ON_CUDA_TENSORS = """
+import os, sys, alcoll, torch, torch.distributed as dist
+from doubles.cuda import control
+for module in (alcoll._native, torch):
+    assert os.path.realpath(module.__file__).startswith(os.path.realpath(sys.prefix)), module
+torch.cuda.set_device(alcoll.rank())
+def mine(): return torch.arange(2.0, device="cuda") + 10 * alcoll.rank()
+def check(call, expected):
+    before = control.nccl_launches()
+    x = call(mine())
+    assert x.is_cuda and x.tolist() == expected, (x, expected)
+    assert control.nccl_launches() > before, "it went around NCCL"
+
+check(alcoll.allreduce, [10, 12])
+check(lambda x: alcoll.broadcast(x, root=1), [10, 11])
+dist.init_process_group("alcoll")
+check(lambda x: dist.all_reduce(x) or x, [10, 12])
+check(lambda x: dist.broadcast(x, 1) or x, [10, 11])
+dist.destroy_process_group()
+print("right")
 """
 
 
@@ -103,6 +131,15 @@ def test_wheel_on_glibc_2_28(tmp_path):
     program += "print(os.confstr('CS_GNU_LIBC_VERSION'))"
     assert run(*python, "-c", program, cwd=tmp_path, env=BARE).strip() == "glibc 2.28"
     run_job(tmp_path, python=python, env=BARE)
+
+
+def test_a_shared_cudart_links_on_glibc_2_28(tmp_path: Path) -> None:
+    """There, threads and dlopen are in libraries of their own."""
+    [gxx] = ENVS.glob("manylinux/bin/*-g++")
+    env = environment("cuda", "nccl", ALCOLL_CUDART_LINK="shared", CUDAHOSTCXX=gxx, **UNOPTIMISED)
+    built = build(tmp_path / "out", env)
+    assert "libdl.so.2" in dynamic(built.plugin("cuda"), "NEEDED")
+    assert "libpthread.so.0" in dynamic(built.plugin("nccl"), "NEEDED")
 
 
 def test_wheel_for_a_user_who_is_not_root():
@@ -201,6 +238,18 @@ def test_uv_builds_the_sdist_and_fetches_nvcc_and_nccl(prefix, tmp_path, cheap):
     train(prefix)
 
 
+def run_on_the_double(prefix: Path) -> None:
+    """The installed package and torch. The double cannot replace the static cudart in the
+    installed plugins, so the same sources are linked with a shared one."""
+    need("cuda")
+    python = prefix / "bin/python"
+    uv(prefix, "pytest")
+    env = os.environ | {"PYTHONPATH": str(ROOT / "tests")}
+    double = json.loads(run(python, "-c", DOUBLE_ENVIRONMENT, cwd=prefix, env=env, timeout=900))
+    job = [prefix / "bin/alcoll", "run", "-n", "2", python, "-c", ON_CUDA_TENSORS]
+    assert run(*job, cwd=prefix, env=BARE | double).count("right") == 2
+
+
 @pytest.mark.parametrize(
     ("installer", "torch", "major"),
     [("pip", "torch", 13), ("pip", "torch==2.6.*", 12), ("uv", "torch==2.8.*", 12)],
@@ -235,6 +284,9 @@ def test_a_plain_install_beside_cuda_torch(
     assert report["build"]["warnings"] == []
     seen = report["build"]["components"]["cuda"]["details"]["framework"]
     assert seen.startswith("torch ") and seen.endswith(f" for CUDA {major}")
+    # The double stands for CUDA 13 only.
+    if major == 13:
+        run_on_the_double(prefix)
     shutil.rmtree(prefix)
 
 

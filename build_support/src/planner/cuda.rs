@@ -51,12 +51,10 @@ impl Cuda<'_> {
         plugin.include_dirs.clone_from(&self.toolkit.includes);
         plugin.link.extend(first);
         plugin.link.push(self.cudart.clone());
-        if (plugin.link.iter()).any(|input| !matches!(input, LinkInput::Shared { .. })) {
-            // Separate libraries until glibc 2.34.
-            let system =
-                ["dl", "rt", "pthread"].map(|name| LinkInput::System { name: name.into() });
-            plugin.link.extend(system);
-        }
+        // Separate libraries until glibc 2.34. The plugins open the driver and start threads
+        // themselves, so a shared cudart does not spare them.
+        let system = ["dl", "rt", "pthread"].map(|name| LinkInput::System { name: name.into() });
+        plugin.link.extend(system);
         plugin
     }
 

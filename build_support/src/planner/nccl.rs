@@ -2,6 +2,7 @@
 
 use super::cuda::Cuda;
 use super::draft::{Draft, Refusal, attempts, choose, forms, shared};
+use super::target::Target;
 use crate::plan::{ComponentName, LinkInput, PluginName};
 use crate::probe::{Nccl, NcclBuild, Toolkit, usable};
 use crate::settings::Link;
@@ -64,6 +65,8 @@ pub(super) fn plan(draft: &mut Draft, cuda: Option<&Cuda>) -> Result<(), Failure
 
     let is_static = matches!(input, LinkInput::Static { .. });
     let mut plugin = cuda.plugin(draft, PluginName::Nccl, Some(input));
+    // An installer would hide the warning that it did not compile.
+    plugin.required |= settings.under_installer && Target::of(draft.facts, settings).is_some();
     // First, because people copy NCCL's header into the toolkit and forget it there.
     plugin.include_dirs.insert(0, nccl.include.clone());
     if is_static {

@@ -41,7 +41,9 @@ fn each_framework_gets_its_cuda_and_its_nccl() {
             let machine = with_downloads(with_downloads(beside(name, cuda), 12), 13);
             let plan = machine.plan().unwrap();
             assert_eq!(version(machine), expected);
-            assert!(plan.plugin(PluginName::Cuda).unwrap().required);
+            for name in [PluginName::Cuda, PluginName::Nccl] {
+                assert!(plan.plugin(name).unwrap().required);
+            }
             let rpaths = &plan.plugin(PluginName::Nccl).unwrap().rpaths;
             assert_eq!(
                 rpaths,
