@@ -135,7 +135,7 @@ def test_wheel_on_glibc_2_28(tmp_path):
 
 def test_a_shared_cudart_links_on_glibc_2_28(tmp_path: Path) -> None:
     """There, threads and dlopen are in libraries of their own."""
-    [gxx] = ENVS.glob("manylinux/bin/*-g++")
+    gxx = ENVS / "manylinux/bin/x86_64-conda-linux-gnu-g++"
     env = environment("cuda", "nccl", ALCOLL_CUDART_LINK="shared", CUDAHOSTCXX=gxx, **UNOPTIMISED)
     built = build(tmp_path / "out", env)
     assert "libdl.so.2" in dynamic(built.plugin("cuda"), "NEEDED")

@@ -60,8 +60,8 @@ def test_cuda_without_a_toolkit(target, cuda, nccl, expected):
     assert downloads(target, ALCOLL_CUDA=cuda, ALCOLL_NCCL=nccl) == expected
 
 
-@pytest.mark.parametrize("cuda", [12, 13])
-@pytest.mark.parametrize("name", FRAMEWORKS)
+# test_target.py has every pair.
+@pytest.mark.parametrize(("name", "cuda"), list(zip(FRAMEWORKS, [13, 12] * 2, strict=True)))
 def test_a_cuda_framework_brings_its_compiler(target: Target, name: str, cuda: int) -> None:
     assume_absent("CUDA")
     target.add_framework(name, cuda)

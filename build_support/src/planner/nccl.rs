@@ -8,7 +8,7 @@ use crate::probe::{Nccl, NcclBuild, Toolkit, usable};
 use crate::settings::Link;
 use crate::{Failure, Settings};
 
-/// The first with non-blocking communicators, without which a hung call cannot be aborted.
+/// The first whose header has all that the plugin uses.
 const OLDEST: (u32, u32) = (2, 14);
 
 const STUB_WARNING: &str = "Static NCCL is linked with shared cudart. Since 2.12, static NCCL has \

@@ -30,13 +30,14 @@ const char *ncclGetLastError(void *comm) { return ""; }
 /* The rest only has to link. */
 #define FAILS(name) int name(void) { return 1; }
 FAILS(ncclGetUniqueId)
-FAILS(ncclCommInitRankConfig)
+FAILS(ncclCommInitRank)
 FAILS(ncclCommInitAll)
 FAILS(ncclCommGetAsyncError)
 FAILS(ncclCommCount)
 FAILS(ncclCommFinalize)
 FAILS(ncclCommDestroy)
 FAILS(ncclCommAbort)
+FAILS(ncclRedOpCreatePreMulSum)
 FAILS(ncclGroupStart)
 FAILS(ncclGroupEnd)
 FAILS(ncclAllReduce)
