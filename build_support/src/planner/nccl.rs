@@ -2,12 +2,13 @@
 
 use super::cuda::Cuda;
 use super::draft::{Draft, Refusal, attempts, choose, forms, shared};
+use super::target::Target;
 use crate::plan::{ComponentName, LinkInput, PluginName};
 use crate::probe::{Nccl, NcclBuild, Toolkit, usable};
 use crate::settings::Link;
 use crate::{Failure, Settings};
 
-/// The first with non-blocking communicators, without which a hung call cannot be aborted.
+/// The first whose header has all that the plugin uses.
 const OLDEST: (u32, u32) = (2, 14);
 
 const STUB_WARNING: &str = "Static NCCL is linked with shared cudart. Since 2.12, static NCCL has \
@@ -45,6 +46,15 @@ pub(super) fn plan(draft: &mut Draft, cuda: Option<&Cuda>) -> Result<(), Failure
             version,
             ..Refusal::after_search("NCCL", remedy, tried)
         };
+        // Beside another CUDA's framework, this remedy would overwrite the NCCL that it needs.
+        let framework = draft.facts.framework.as_ref();
+        if framework.is_some_and(|framework| framework.cuda == toolkit.version.major()) {
+            let Refusal { reason, remedy, .. } = &refusal;
+            draft.plan.warnings.push(format!(
+                "NCCL support is not built, so CUDA tensors go through host memory: {reason}. \
+                 {remedy}"
+            ));
+        }
         // A link form is a demand on an NCCL that would otherwise be used, not a demand for NCCL.
         let otherwise = usable(findings).any(|nccl| fit_as(nccl, toolkit, None).is_ok());
         return match settings.nccl_link.as_ref().filter(|_| otherwise) {
@@ -55,6 +65,8 @@ pub(super) fn plan(draft: &mut Draft, cuda: Option<&Cuda>) -> Result<(), Failure
 
     let is_static = matches!(input, LinkInput::Static { .. });
     let mut plugin = cuda.plugin(draft, PluginName::Nccl, Some(input));
+    // An installer would hide the warning that it did not compile.
+    plugin.required |= settings.under_installer && Target::of(draft.facts, settings).is_some();
     // First, because people copy NCCL's header into the toolkit and forget it there.
     plugin.include_dirs.insert(0, nccl.include.clone());
     if is_static {
@@ -116,7 +128,8 @@ fn fit_as(nccl: &Nccl, toolkit: &Toolkit, link: Option<Link>) -> Result<LinkInpu
             .filter(|v| v.major() != toolkit.version.major())
         {
             Some(cuda) => Err(format!(
-                "{title} is built for CUDA {cuda} but nvcc is {}",
+                "{title} is built for CUDA {cuda} but {} is {}",
+                toolkit.compiler.name(),
                 toolkit.version
             )),
             None => Ok(()),
