@@ -4,7 +4,18 @@ import os
 import time
 
 import numpy as np
-from harness import ALGORITHMS, COLLECTIVES, GROUPS, Case, equal, host_only, on_ranks, raises, same
+from harness import (
+    ALGORITHMS,
+    COLLECTIVES,
+    GROUPS,
+    Case,
+    equal,
+    host_only,
+    on_ranks,
+    raises,
+    runs_ahead_of_peers,
+    same,
+)
 
 import alcoll
 
@@ -68,6 +79,7 @@ def test_nested_splits_outlive_their_parents(comm):
     part.close()
 
 
+@runs_ahead_of_peers
 @on_ranks(*GROUPS, bulk=True)
 def test_ranks_start_and_wait_in_opposite_orders(comm):
     with comm.dup() as first, comm.dup() as second:

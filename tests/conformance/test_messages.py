@@ -15,6 +15,7 @@ from harness import (
     on_ranks,
     raises,
     receives_out_of_order,
+    runs_ahead_of_peers,
     same,
     sample,
 )
@@ -155,6 +156,7 @@ def test_thousands_of_sends_before_the_receives(comm):
             equal(out.tolist(), [turn] * len(out), f"message {turn}")
 
 
+@runs_ahead_of_peers
 @on_ranks(*GROUPS)
 def test_messages_are_independent_of_collectives(comm):
     case = Case("allreduce")

@@ -18,6 +18,7 @@ from harness import (
     raises,
     same,
 )
+from harness.proxy import Proxy
 
 import alcoll
 
@@ -129,11 +130,12 @@ def test_different_nestings(comm):
 @on_ranks(7)
 def test_the_message_groups_the_ranks(comm):
     dtype = {3: "float16", 6: "int8"}.get(comm.rank(), "float32")
+    rest = "op=sum, device=" if isinstance(comm, Proxy) else "op=sum)"
     lines = [
         'of communicator "world"',
-        "ranks 0-2, 4-5: allreduce(float32[1024], op=sum)",
-        "rank 3: allreduce(float16[1024], op=sum)",
-        "rank 6: allreduce(int8[1024], op=sum)",
+        f"ranks 0-2, 4-5: allreduce(float32[1024], {rest}",
+        f"rank 3: allreduce(float16[1024], {rest}",
+        f"rank 6: allreduce(int8[1024], {rest}",
         "No data was changed.",
     ]
     with raises(alcoll.MismatchError, "three sides", *lines):

@@ -1,6 +1,7 @@
 """The torch.distributed backend beside torch's own on NCCL: order, memory and groups."""
 
 import time
+from importlib.util import find_spec
 
 import pytest
 from doubles.cuda import control
@@ -8,10 +9,12 @@ from gpu.groups import default_group
 from gpu.marks import IS_REAL, on_torch
 from harness import equal, raises
 from training.c10d.models import dist, torch
+from training.c10d.ranks import torch_release
 
 import alcoll
 
 on_the_double = pytest.mark.skipif(IS_REAL, reason="it reads the double's counters")
+IS_OLD = find_spec("torch") is not None and torch_release() < (2, 14)
 
 
 def stall(seconds=0.05):
@@ -50,7 +53,7 @@ def peak_over_layers(group, is_async):
 @on_torch()
 def test_peak_memory_over_100_layers_is_that_of_torchs_nccl(comm):
     with default_group(comm):
-        theirs = dist.new_group(backend="nccl")
+        theirs = dist.new_group(backend="nccl", device_id=full(0).device)
         for is_async in (False, True):
             peaks = [peak_over_layers(group, is_async) for group in (None, theirs)]
             equal(peaks[0], peaks[1], f"bytes, {is_async=}")
@@ -121,6 +124,14 @@ def test_a_batch_is_one_group_on_the_groups_own_communicator(comm):
 def test_after_a_barrier_some_ranks_may_batch_alone(comm):
     with default_group(comm) as rank:
         dist.barrier()
+        if rank < 2:
+            ring(rank, 2)
+
+
+@pytest.mark.skipif(IS_OLD, reason="older torch does not bind our groups")
+@on_torch(3)
+def test_with_a_device_id_some_ranks_may_batch_first(comm):
+    with default_group(comm, device_id=full(0).device) as rank:
         if rank < 2:
             ring(rank, 2)
 
