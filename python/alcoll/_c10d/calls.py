@@ -15,6 +15,7 @@ from _alcoll_torch import NAME
 from alcoll._c10d import plans
 from alcoll._c10d.lanes import Lane
 from alcoll._c10d.messages import Messages
+from alcoll._c10d.shortcuts import SHORTCUTS
 from alcoll._c10d.tensors import copy_out
 from alcoll._c10d.work import DONE, Batch, Work, finish_all, pinned
 from alcoll._native import Communicator, Groups
@@ -154,12 +155,20 @@ class Calls:
         return NAME
 
 
-def _method(name: str, planner: Callable[..., plans.Plan], options: type) -> Callable[..., Any]:
+def _method(name: str, planner: Callable[..., plans.Plan], options: Any) -> Callable[..., Any]:
     count = planner.__code__.co_argcount - 2
     takes_lists = not planner.__name__.endswith("single")
+    shortcut = None if _IS_OLD else SHORTCUTS.get(planner.__name__)
+    no_timeout = options().timeout
 
     # Not named `name`, or pybind11 would take the way through C++ for a call of the base class.
     def method(self: Calls, *arguments: Any, **keywords: Any) -> Any:
+        if shortcut and len(arguments) == count + 1 and not keywords:
+            opts, state = arguments[-1], self._state
+            if type(opts) is options and opts.timeout == no_timeout:
+                is_async = opts.asyncOp
+                if made := shortcut(state.comm, *arguments, is_async):
+                    return state.note(Work(*made, (), state.lane)) if is_async else DONE
         given = arguments
         if len(given) == count and keywords.keys() <= {"opts"}:
             given += (keywords.get("opts") or options(),)

@@ -41,7 +41,7 @@ class Backend(Calls, c10d.Backend):
     def options(self) -> Any:
         return c10d.Backend.Options(NAME)
 
-    def eager_connect_single_device(self, device: torch.device) -> None:
+    def eager_connect_single_device(self, device: torch.device | None) -> None:
         _connect_eagerly(self._state, device)
 
     # Only members take part in a split.

@@ -28,26 +28,30 @@ pinned: set["Work"] = set()
 class Work(dist.Work):
     """`handle` is None for a call that has ended. `copies` bring its results to `outputs`."""
 
+    # Most works keep these values, and setting them would add to every call.
+    _future: Any = None
+    # The future that starts `_future`, until one thread takes it.
+    _triggers: list[Any] | None = None
+    # On a device: the end of the copies, for the other streams that wait.
+    _copied: Any = None
+    # What `wait` does with no timeout of its own.
+    limit: float | None = None
+    source: int | None = None
+    # For a barrier, the calls that end with it.
+    earlier: Sequence["Work"] = ()
+
     def __init__(
         self, handle: Pending | None, outputs: Sequence[Tensor], copies: Copies, lane: Lane | None
     ) -> None:
         super().__init__()
         self._handle, self._outputs, self._copies, self._lane = handle, outputs, copies, lane
+        if not copies:
+            return
         self._lock = threading.Lock()
-        self._future: Any = None
-        # The future that starts `_future`, until one thread takes it.
-        self._triggers: list[Any] = []
-        # On a device: the end of the copies, for the other streams that wait.
-        self._copied: Any = None
-        # What `wait` does with no timeout of its own.
-        self.limit: float | None = None
-        self.source: int | None = None
-        # For a barrier, the calls that end with it.
-        self.earlier: Sequence[Work] = ()
-        if copies and self._device() is None:
+        if self._device() is None:
             # A program may drop the work, and never wait.
             self._watch()
-        elif copies and lane is not None and outputs[0].is_cuda:
+        elif lane is not None and outputs[0].is_cuda:
             # Or it may synchronize the device in place of a wait.
             is_capturing = torch.cuda.is_current_stream_capturing()
             with torch.cuda.stream(None if is_capturing else self._side_stream()):
@@ -125,7 +129,7 @@ class Work(dist.Work):
         trigger: Any = torch.futures.Future()
         # Only an exception in a callback makes a future fail for C++ too.
         self._future = trigger.then(lambda _: self._value())
-        self._triggers.append(trigger)
+        self._triggers = [trigger]
         if self._has_ended():
             self._fire()
         else:
@@ -176,7 +180,7 @@ class Work(dist.Work):
 
     def _fire(self) -> None:
         try:
-            trigger = self._triggers.pop()
+            trigger = (self._triggers or []).pop()
         except IndexError:
             return
         trigger.set_result(None)
