@@ -26,7 +26,7 @@ def test_every_collective_and_algorithm_with_no_other_package(shell):
     report = saved(shell)
     assert (report["ranks"], report["tensors"]) == (3, "buffer")
     assert {row["collective"] for row in report["results"]} == set(BUS_FACTORS)
-    assert len({row["algorithm"] for row in report["results"]}) == 7
+    assert len({row["algorithm"] for row in report["results"]}) == 8
     for row in report["results"]:
         factor = BUS_FACTORS[row["collective"]]
         assert row["correct"]

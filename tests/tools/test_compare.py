@@ -22,7 +22,7 @@ def compare(shell, *arguments):
 def test_alcoll_against_itself(shell):
     output, report = compare(shell, "algorithms", "trace", "overlap", "--peers=none")
     assert [list(case["rows"][0]["median_us"]) for case in report["cases"]] == [
-        ["auto", "recursive_doubling", "ring", "bidirectional_ring", "rabenseifner"],
+        ["auto", "recursive_doubling", "ring", "bidirectional_ring", "rabenseifner", "rank_order"],
         ["auto", "binomial_tree", "scatter_allgather"],
         ["on", "off"],
     ]

@@ -128,7 +128,7 @@ fn call_in_full<'py>(
         let mut requests = smallvec![task.detach(small)];
         requests.extend(companion.map(|send| send.detach(small)));
         let marked = plan.mark_written(py);
-        let handle = Handle::new(&communicator, arguments.name(), Work::Host(requests), plan);
+        let handle = Handle::new(communicator, arguments.name(), Work::Host(requests), plan);
         handle::reap(py);
         return marked.and_then(|()| Ok(Bound::new(py, handle)?.into_any()));
     }

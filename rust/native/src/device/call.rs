@@ -29,7 +29,7 @@ pub enum Manner {
 }
 
 /// One call, or the messages of a batch.
-pub(super) type Calls = SmallVec<[Box<Call>; 1]>;
+pub type Calls = SmallVec<[Box<Call>; 1]>;
 
 /// A call that has passed this rank's checks, and has yet to take its turn.
 pub struct Prepared {
@@ -76,7 +76,7 @@ pub fn prepare(
 /// collectives. There must be some, and the communicator must [use NCCL](super::uses_nccl).
 pub fn prepare_batch(
     communicator: &Arc<Communicator>,
-    mut calls: Vec<Box<Call>>,
+    mut calls: Calls,
     user: Queue,
     wish: Wish,
 ) -> Result<Prepared> {
@@ -90,14 +90,7 @@ pub fn prepare_batch(
         .try_for_each(|call| check(call, rank, size))?;
     let party = Party::of(communicator, user, wish)?;
     let place = party.place(Kind::Barrier, rank, user)?;
-    Prepared::new(
-        communicator,
-        calls.into(),
-        user,
-        Manner::Aside,
-        party,
-        place,
-    )
+    Prepared::new(communicator, calls, user, Manner::Aside, party, place)
 }
 
 fn check_capture(call: &Call, circle: &Circle, user: Queue) -> Result<()> {

@@ -31,7 +31,7 @@ mod watchdog;
 pub use crate::clique::prepare_for_exit;
 pub use accelerator::Accelerator;
 pub use batching::agree_on_batches;
-pub use call::{Manner, Prepared, prepare, prepare_batch};
+pub use call::{Calls, Manner, Prepared, prepare, prepare_batch};
 pub use group::Group;
 pub use launch::{Allocator, Caller, Launch, Scratch};
 pub use party::{bound_device, uses_nccl};

@@ -7,7 +7,7 @@ use alcoll_core::{
     Call, Communicator, Device, Error, ErrorKind, Interrupt, Kind, Outcome, Result, Shape, Waited,
 };
 use alcoll_native::device::{
-    self, Caller, Launch, Manner, Prepared, Queue, Receipt, Request, Scratch,
+    self, Caller, Calls, Launch, Manner, Prepared, Queue, Receipt, Request, Scratch,
 };
 use pyo3::exceptions::PyValueError;
 use pyo3::intern;
@@ -109,7 +109,7 @@ impl Ready {
         py: Python<'_>,
         communicator: &Arc<Communicator>,
         plan: &Plan,
-        calls: Vec<Box<Call>>,
+        calls: Calls,
     ) -> PyResult<Self> {
         let (device, bytes) = (
             calls[0].device(),
