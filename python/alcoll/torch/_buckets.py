@@ -27,7 +27,9 @@ def _owners(tensor: Tensor) -> int:
     return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
 
 
-_OWNERS_OF_NEW = _owners(torch.empty(1, device="cpu"))
+# CPU-only builds of torch 2.6 and 2.7 cannot, so there every gradient counts as shared.
+_COUNTS_OWNERS = hasattr(torch._C, "_storage_Use_Count")
+_OWNERS_OF_NEW = _owners(torch.empty(1, device="cpu")) if _COUNTS_OWNERS else 0
 
 
 def is_shared(gradient: Tensor) -> bool:
@@ -38,6 +40,8 @@ def is_shared(gradient: Tensor) -> bool:
     """
     if gradient.layout != torch.strided:
         return False
+    if not _COUNTS_OWNERS:
+        return True
     base = gradient._base
     if base is None:
         return _owners(gradient) > _OWNERS_OF_NEW

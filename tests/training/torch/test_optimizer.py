@@ -163,7 +163,9 @@ def test_ordinary_gradients_are_not_copied(comm):
     optimizer = hvd.DistributedOptimizer(sgd(net.parameters()))
     for step in range(2):
         plain_step(net, optimizer, lambda step: error_on(net, [comm.rank()], step), step)
-        equal(net[2].weight.grad.data_ptr(), addresses[-1], "the gradient's address")
+        is_copied = net[2].weight.grad.data_ptr() != addresses[-1]
+        # Only CPU builds before 2.8 cannot tell whether a gradient's memory is shared.
+        equal(is_copied, torch.version.cuda is None and torch.__version__ < "2.8", "a copy")
 
 
 @on_three_ranks
