@@ -85,12 +85,13 @@ old-frameworks: .venv/.plugins $(patsubst %,.envs/old-%/.ready,tf jax)
 	.envs/old-jax/bin/python -m pytest tests/training/jax
 
 # One release at a time, and on after a failure. Without bytecode, imports take most of the time.
+# conda-forge's inductor looks for headers under CONDA_PREFIX.
 TORCH_TESTS ?= tests/training/c10d tests/training/torch
 torch-releases: .venv/.plugins $(TORCH_RELEASES:%=.envs/torch-%/.ready)
 	unset PYTHONDONTWRITEBYTECODE; failed=; for release in $(TORCH_RELEASES); do \
 		echo "torch $$release"; python=.envs/torch-$$release/bin/python; \
 		$(BIN)/uv pip install --quiet --reinstall --python $$python dist/*.whl && \
-		$$python -m pytest $(TORCH_TESTS) -k 'not test_a_middle_release' \
+		CONDA_PREFIX=$(CURDIR)/.envs/torch-$$release $$python -m pytest $(TORCH_TESTS) -k 'not test_a_middle_release' \
 		|| failed="$$failed $$release"; done; \
 	test -z "$$failed" || { echo "Failed on torch$$failed."; false; }
 

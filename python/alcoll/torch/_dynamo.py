@@ -46,7 +46,8 @@ def _outline(x: Any, tensors: list[Tensor]) -> str:
     """Collects the tensors in the eager calls' order, and gives their nesting as a literal."""
     if isinstance(x, dict):
         keys = {repr(key): key for key in x}
-        items = [f"{text!r}:{_outline(x[keys[text]], tensors)}" for text in sorted(keys)]
+        # On Python 3.13, older releases of dynamo drop the `!r` of an f-string.
+        items = [repr(text) + ":" + _outline(x[keys[text]], tensors) for text in sorted(keys)]
         return "{" + ",".join(items) + "}"
     if isinstance(x, (list, tuple)):
         return "[" + ",".join([_outline(item, tensors) for item in x]) + "]"

@@ -102,7 +102,9 @@ def test_starting_again_in_another_order_leaks_nothing(rank):
 @in_group
 def test_beside_gloo(rank):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    check_group(dist.new_group(backend="gloo"), rank, [0, 1, 2])
+    # Freed at once, an older gloo may wait with the GIL for a thread that needs it.
+    gloo = dist.new_group(backend="gloo")
+    check_group(gloo, rank, [0, 1, 2])
     dist.destroy_process_group()
     dist.init_process_group("gloo", store=fresh_store("gloo"), rank=rank, world_size=SIZE)
     for members in ([0, 2], [0, 1, 2], [0, 2]):

@@ -8,6 +8,7 @@ import warnings
 
 from harness import Framework, equal, raises
 from harness.frameworks import torch
+from training.c10d.ranks import torch_release
 from training.torch.common import (
     SIZE,
     close,
@@ -165,7 +166,7 @@ def test_ordinary_gradients_are_not_copied(comm):
         plain_step(net, optimizer, lambda step: error_on(net, [comm.rank()], step), step)
         is_copied = net[2].weight.grad.data_ptr() != addresses[-1]
         # Only CPU builds before 2.8 cannot tell whether a gradient's memory is shared.
-        equal(is_copied, torch.version.cuda is None and torch.__version__ < "2.8", "a copy")
+        equal(is_copied, torch.version.cuda is None and torch_release() < (2, 8), "a copy")
 
 
 @on_three_ranks
