@@ -65,14 +65,16 @@ def test_the_host_does_not_wait_for_a_peers_device(proxy):
 
 @on_routes(2)
 def test_async_calls_are_on_their_streams_when_they_return(proxy):
-    comm, wrap = unproxied(proxy)
+    world, wrap = unproxied(proxy)
     x = wrap(np.ones(SHAPES[1]))
-    time.sleep(0.05 * comm.rank())
-    for _ in range(5):
-        comm.allreduce_(x, async_op=True)
-    with control.on_device(x.device):
-        control.cudart.cudaDeviceSynchronize()
-    holds(x, 32, "five sums in order")
+    # A first call has the most to wait for.
+    with world.dup() as comm:
+        time.sleep(0.05 * comm.rank())
+        for _ in range(5):
+            comm.allreduce_(x, async_op=True)
+        with control.on_device(x.device):
+            control.cudart.cudaDeviceSynchronize()
+        holds(x, 32, "five sums in order")
 
 
 # The double runs a device's collectives one at a time, so any other order would deadlock.
