@@ -150,7 +150,7 @@ def test_done_and_shutdown_raise_what_the_program_has_not_seen(ranks):
                 kill()
         post(f"queued{rank}")
         with raises(alcoll.PeerError, "rank 2"):
-            until(comm.allreduce_(x, async_op=True).done) if rank else alcoll.shutdown()
+            until(handle.done) if rank else alcoll.shutdown()
         time.sleep(0.1)
         assert not stream_of(x).is_idle(), "the stream has gone on without the result"
         alcoll.shutdown()

@@ -137,7 +137,7 @@ impl Pending {
 
     fn hides_garbage(&self) -> bool {
         let is_untold = |it: Arc<Communicator>| it.failure().is_some() && !it.is_told();
-        matches!(&self.work, Work::Device(ongoing) if ongoing.is_on_cuda())
+        matches!(&self.work, Work::Device(ongoing) if ongoing.is_on_cuda() && ongoing.check().is_err())
             && self.communicator.upgrade().is_some_and(is_untold)
     }
 
@@ -192,9 +192,10 @@ impl Handle {
             py.check_signals()?;
             let pending = self.pending();
             // A program could take `True` as leave to read what the device has half written.
-            if pending.settle(py).is_err() && pending.hides_garbage() {
+            if pending.hides_garbage() {
                 self.wait(py, None)?;
             }
+            pending.settle(py);
         }
         Ok(done)
     }

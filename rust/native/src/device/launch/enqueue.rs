@@ -122,7 +122,7 @@ impl Launch {
             };
             // The peer's word may have come, with no thread there to read it yet.
             for program in flight.progress.programs.get().into_iter().flatten() {
-                program.test();
+                program.wait(Some(Duration::ZERO), &mut || false);
             }
             if flight.progress.is_matched() && lock(&flight.circle.order).is_agreed(position) {
                 self.wait(runner, || Ok(flight.progress.stage() != Stage::Pending))?;
