@@ -40,7 +40,7 @@ class Program:
     def step(self, number):
         comm = self.common.choice(self.comms)
         actions = [self.collective, self.messages, self.barrier, self.mismatch, self.split]
-        # On a device, a mismatch ends the communicator.
+        # On CUDA, even an async call raises a mismatch at once.
         mismatches = 0 if hasattr(comm, "producer") else 2
         [action] = self.common.choices(actions, [24, 6, 1, mismatches, 1])
         # Groups of different sizes draw different amounts, so each step has a stream of its own.

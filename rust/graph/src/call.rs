@@ -104,6 +104,7 @@ impl Descriptor {
             Memory::Cuda(index, stream) => {
                 // SAFETY: passed on from the caller.
                 unsafe { self.on_device(&communicator, call, allocate, (index, stream), wish) }
+                    .map_err(|error| end_after(&communicator, error))
             }
             // Only shared memory is sure to leave a call's tensors alone once it is given up.
             Memory::HostLent if communicator.backend().name() != "shm" => {
@@ -211,6 +212,19 @@ impl Descriptor {
                 }
             })
     }
+}
+
+/// After a failure on a GPU, JAX skips later functions on some ranks and not on others. Their
+/// calls would then pair wrongly.
+fn end_after(communicator: &Communicator, error: Error) -> Error {
+    if communicator.failure().is_none() {
+        let text = format!(
+            "{error}\nIn a compiled function on a GPU, this ends the communicator. Call shutdown() and init() on every rank to go on."
+        );
+        communicator.end(Error::new(error.kind(), text));
+    }
+    communicator.mark_told();
+    error
 }
 
 fn deliver(blocks: &[Block], outputs: &[Tensor]) {

@@ -4,10 +4,11 @@ import ctypes
 from ctypes import addressof
 
 import numpy as np
-from device.rig import ROUTES, stream_of, unproxied
+from device.rig import ROUTES, check_sum, stream_of, unproxied
 from doubles.cuda import control
-from harness import equal, on_ranks, same
+from harness import equal, on_ranks, raises, same
 
+import alcoll
 from alcoll import _native
 
 FUNCTION = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.POINTER(ctypes.c_int64))
@@ -91,11 +92,21 @@ def test_calls_run_in_the_order_of_xlas_stream(proxy):
 
 
 @on_ranks(2, backends=ROUTES)
-def test_uneven_rows_fail_on_all_ranks(proxy):
-    comm, wrap = unproxied(proxy)
-    x, y = (wrap(np.zeros(rows * (comm.rank() + 1), np.int32)) for rows in (1, 2))
-    error = Xla(stream_of(x)).execute(_native.describe(comm, "allgather", ""), x, y)
-    assert error.startswith("alcoll.MismatchError") and "same number of rows" in error, error
+def test_a_mismatch_fails_on_all_ranks_and_ends_the_communicator(proxy):
+    world, wrap = unproxied(proxy)
+    rows = world.rank() + 1
+    for name, growth, text in [
+        ("allgather", 2, "same number of rows"),
+        ("allreduce", 1, "int32[2]"),
+    ]:
+        x, y = (wrap(np.zeros(count, np.int32)) for count in (rows, growth * rows))
+        with world.dup() as comm:
+            check_sum(comm, x.device)
+            error = Xla(stream_of(x)).execute(_native.describe(comm, name, ""), x, y)
+            assert error.startswith("alcoll.MismatchError") and text in error, error
+            with raises(alcoll.MismatchError, "a later call", "ends the communicator"):
+                check_sum(comm, x.device)
+            world.barrier()
 
 
 def test_the_handler_claims_xlas_version_and_no_command_buffers():
