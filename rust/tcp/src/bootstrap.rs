@@ -15,6 +15,7 @@ use alcoll_core::{
 };
 use mio::net::TcpListener;
 
+use crate::handshake::Key;
 use crate::link::Link;
 use crate::mesh::{Mesh, refused};
 
@@ -122,7 +123,8 @@ impl TcpStartup {
         } else {
             self.visit(port).await?
         };
-        let mesh = Mesh::new(listener, self.rank, secret, addresses)
+        let key = Key::new(secret.map(u64::to_le_bytes).as_flattened(), "");
+        let mesh = Mesh::new(listener, self.rank, key, addresses)
             .map_err(|error| refused("watch sockets", &error))?;
         Ok(Box::new(mesh))
     }

@@ -5,15 +5,14 @@ use std::io;
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
-use alcoll_control::{Transport, TransportProperties, words};
+use alcoll_control::{Transport, TransportProperties};
 use alcoll_core::{Error, ErrorKind, Result, Unshared};
 use mio::net::TcpListener;
 use mio::{Events, Interest, Poll, Token};
 
+use crate::handshake::{Handshake, Key};
 use crate::link::Link;
 
-/// A link starts with the job's secret and the rank that dialled.
-const GREETING: usize = 24;
 const LISTENER: Token = Token(0);
 /// Connections that have not greeted, of which the oldest gives way.
 const STRANGERS: usize = 256;
@@ -36,9 +35,10 @@ pub struct Mesh {
     events: Option<Events>,
     listener: Unshared<TcpListener>,
     rank: usize,
-    secret: [u64; 2],
+    key: Key,
     addresses: Vec<SocketAddr>,
     links: HashMap<Token, (Link, Option<usize>)>,
+    handshakes: HashMap<Token, Handshake>,
     strangers: VecDeque<Token>,
     last_token: usize,
     peers: HashMap<usize, Peer>,
@@ -59,7 +59,7 @@ impl Mesh {
     pub fn new(
         mut listener: Unshared<TcpListener>,
         rank: usize,
-        secret: [u64; 2],
+        key: Key,
         addresses: Vec<SocketAddr>,
     ) -> io::Result<Self> {
         let poll = Poll::new()?;
@@ -71,7 +71,8 @@ impl Mesh {
             events: None,
             listener,
             rank,
-            secret,
+            key,
+            handshakes: HashMap::new(),
             addresses,
             links,
             strangers,
@@ -90,20 +91,19 @@ impl Mesh {
             token,
             Interest::READABLE | Interest::WRITABLE,
         )?;
+        let handshake = match peer {
+            Some(to) => Handshake::dialling(&self.key, [self.rank as u64, to as u64]),
+            None => Handshake::accepting(&self.key),
+        };
+        self.handshakes
+            .retain(|token, _| self.links.contains_key(token));
+        self.handshakes.insert(token, handshake);
         self.links.insert(token, (link, peer));
         Ok(token)
     }
 
     fn dial(&mut self, to: usize) -> io::Result<Token> {
-        let token = self.add(Link::dial(self.addresses[to])?, Some(to))?;
-        let greeting = [self.secret[0], self.secret[1], self.rank as u64].map(u64::to_le_bytes);
-        self.links
-            .get_mut(&token)
-            .expect("just added")
-            .0
-            .outgoing
-            .extend(greeting.as_flattened());
-        Ok(token)
+        self.add(Link::dial(self.addresses[to])?, Some(to))
     }
 
     fn accept(&mut self, deliver: &mut dyn FnMut(usize, &[u8])) -> Result<()> {
@@ -141,20 +141,18 @@ impl Mesh {
         let Some((link, peer)) = self.links.get_mut(&token) else {
             return Ok(None);
         };
-        if peer.is_none() {
-            link.fill(GREETING)?;
-            let Some([first, second, rank]) = words(&link.incoming) else {
+        if let Some(handshake) = self.handshakes.get_mut(&token) {
+            let Some([from, to]) = handshake.advance(&mut *link.stream)? else {
                 return Ok(None);
             };
-            if [first, second] != self.secret || rank >= self.addresses.len() as u64 {
-                return Err(io::ErrorKind::PermissionDenied.into());
+            self.handshakes.remove(&token);
+            if peer.is_none() {
+                if to != self.rank as u64 || from >= self.addresses.len() as u64 {
+                    return Err(io::ErrorKind::PermissionDenied.into());
+                }
+                let peer = self.peers.entry(*peer.insert(from as usize)).or_default();
+                peer.links.push(token);
             }
-            link.incoming.clear();
-            self.peers
-                .entry(*peer.insert(rank as usize))
-                .or_default()
-                .links
-                .push(token);
         }
         Ok(*peer)
     }
