@@ -60,7 +60,7 @@ test-builder: .venv/.test
 test-doubles: .envs/cuda/.ready .venv/.frameworks test-builder
 	PYTHONPATH=tests $(BIN)/python -m doubles.cuda.build
 
-test-python: .venv/.plugins .venv/.trainers .envs/torch-2.11/.ready test-doubles
+test-python: .venv/.plugins .venv/.trainers .venv/.ray .envs/torch-2.11/.ready test-doubles
 	$(PYTEST) -m "not alone"
 	$(BIN)/pytest -m alone
 
@@ -101,7 +101,7 @@ torch-releases: .venv/.plugins $(TORCH_RELEASES:%=.envs/torch-%/.ready)
 		|| failed="$$failed $$release"; done; \
 	test -z "$$failed" || { echo "Failed on torch$$failed."; false; }
 
-lint: .venv/.lint .venv/.test .venv/.frameworks $(if $(HAS_CONDA),.envs/actionlint/.ready)
+lint: .venv/.lint .venv/.test .venv/.ray $(if $(HAS_CONDA),.envs/actionlint/.ready)
 	cargo fmt --all --check
 	nice cargo clippy --locked --workspace --all-targets -- -D warnings
 	$(BIN)/ruff format --check
@@ -157,9 +157,9 @@ $(BIN)/uv:
 	$(INSTALL) --group $*
 	touch $@
 
-# Resolved with the frameworks, so that it replaces none of their packages.
-.venv/.trainers: .venv/.frameworks
-	$(INSTALL) --group frameworks --group trainers
+# Resolved with the frameworks, so that they replace none of their packages.
+.venv/.trainers .venv/.ray: .venv/.%: .venv/.frameworks
+	$(INSTALL) --group frameworks --group $*
 	touch $@
 
 .venv/.alcoll: .venv/.build $(SOURCES)

@@ -4,6 +4,8 @@ Start a script with `alcoll run -n 4 python train.py`, torchrun, mpirun or srun,
 `alcoll.allreduce(t)` in it.
 """
 
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
 from alcoll import _exits, _tracing
 from alcoll._native import (
     BackendError,
@@ -42,6 +44,7 @@ from alcoll._native import (
     world,
 )
 from alcoll._plan import build_info
+from alcoll._spawn import spawn
 
 __all__ = [
     "BackendError",
@@ -78,8 +81,21 @@ __all__ = [
     "sendrecv",
     "shutdown",
     "size",
+    "spawn",
     "world",
 ]
+
+if _TYPE_CHECKING:
+    from alcoll import ray as ray
+else:
+
+    def __getattr__(name):
+        if name != "ray":
+            raise AttributeError(f"module 'alcoll' has no attribute {name!r}")
+        import alcoll.ray
+
+        return alcoll.ray
+
 
 _exits.watch()
 _tracing.install()

@@ -151,7 +151,7 @@ def test_wheel_for_a_user_who_is_not_root():
             os.chown(home, NOBODY, NOBODY)
         options = user | {"env": BARE | {"HOME": home}}
         prefix = new_environment(Path(home, "env"), NEWEST, cwd=home, **options)
-        pip(prefix, "--no-index", wheel, **options)
+        pip(prefix, "--no-index", "--no-deps", wheel, **options)
         assert (prefix / "bin/alcoll").stat().st_uid != 0
         run_job(prefix, **options)
 

@@ -13,11 +13,11 @@ from harness.toolchains import ROOT
 import alcoll
 
 
-def test_the_wheel_is_abi3_typed_and_needs_nothing_outside_extras():
+def test_the_wheel_is_abi3_typed_and_needs_only_cloudpickle_outside_extras():
     package = importlib.metadata.distribution("alcoll")
     assert "Tag: cp311-abi3-" in package.read_text("WHEEL")
-    assert [need for need in package.requires if "extra ==" not in need] == []
-    assert set(package.metadata.get_all("Provides-Extra")) == {"cuda", "mpi"}
+    assert [need for need in package.requires if "extra ==" not in need] == ["cloudpickle>=3"]
+    assert set(package.metadata.get_all("Provides-Extra")) == {"cuda", "mpi", "ray"}
     names = {file.name for file in package.files}
     assert {"_native.abi3.so", "_native.pyi", "py.typed", "plan.json", "LICENSE"} <= names
 

@@ -6,7 +6,14 @@ from pathlib import Path
 
 import pytest
 from harness.building import describe, environment, run
-from harness.installing import CHEAP, installed_plugins, new_environment, run_job, unpacked_sdist
+from harness.installing import (
+    CHEAP,
+    installed_plugins,
+    new_environment,
+    run_job,
+    run_spawn,
+    unpacked_sdist,
+)
 from harness.toolchains import ROOT
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
@@ -66,3 +73,4 @@ def test_pip_builds_the_sdist_in_an_empty_environment_and_fetches_mpi(prefix, tm
     else:
         assert plugins.keys() == {"mpi-openmpi"}
     run_job(prefix)
+    run_spawn(prefix)

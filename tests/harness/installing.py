@@ -107,3 +107,9 @@ def run_job(prefix, *, python=None, launcher=None, **options):
     output = run(*launcher, "-n", "3", *python, "-c", JOB, cwd=prefix, **options)
     # Other launchers than ours may mix the ranks' lines.
     assert output.replace("\n", "") == "[3.0, 3.0]" * 3
+
+
+def run_spawn(prefix, **options):
+    """A plain install brings all that `spawn` needs."""
+    program = "import alcoll; print(alcoll.spawn(lambda: alcoll.allreduce(1), 2))"
+    assert run(prefix / "bin/python", "-c", program, cwd=prefix, **options).strip() == "[2, 2]"

@@ -1,0 +1,1 @@
+from launch.processes import jobs  # noqa: F401
