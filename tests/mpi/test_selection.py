@@ -45,6 +45,66 @@ def test_mpi_home_of_the_other_family_is_passed_over(mpiexec, mpi, home):
     assert picked(output) == [(PLUGINS[mpi], mpi)] * 2, output
 
 
+def renamed(mpi, prefix, name):
+    """A copy of a real library, in which neither the file's name nor the soname is the usual."""
+    need(mpi)
+    lib, soname = ENVS / mpi / "lib", "libmpi.so.40" if mpi == "openmpi" else "libmpi.so.12"
+    (prefix / "lib").mkdir(parents=True, exist_ok=True)
+    # What it finds beside itself.
+    for entry in [*lib.glob(mpi), *lib.glob("libopen-pal*")]:
+        (prefix / "lib" / entry.name).symlink_to(entry)
+    usual = f"\0{soname}\0".encode()
+    data = (lib / soname).read_bytes()
+    assert usual in data
+    (prefix / "lib" / name).write_bytes(data.replace(usual, usual.replace(b"mpi", b"xyz")))
+    return prefix / "lib" / name
+
+
+@pytest.mark.parametrize(
+    ("mpi", "name", "other", "decoy", "variable"),
+    [
+        ("mpich", "libmpi_gnu_123.so.12", "openmpi", "libmpi.so.12", "ALCOLL_MPI_HOME"),
+        ("openmpi", "libmpi_ibm.so.3", "mpich", "libmpi.so.40", "ALCOLL_MPI_HOME"),
+        # With no launcher, as srun has no library beside it.
+        ("mpich", "libmpi_gnu_91.so.12", None, None, "CRAY_MPICH_DIR"),
+    ],
+)
+def test_a_file_is_known_by_its_symbols(mpiexec, tmp_path, mpi, name, other, decoy, variable):
+    library = renamed(mpi, tmp_path / "site", name)
+    (library.parent / "libmpi.so.1").write_text("INPUT(libmpi.so.12)")
+    env = {"ALCOLL_LOG": "info", variable: str(tmp_path / "site")}
+    if other:
+        renamed(other, tmp_path / "site", decoy)
+        output = mpiexec.check(mpi, PAIR, **env)
+    else:
+        output = mpiexec.check(mpi, "import alcoll; alcoll.barrier()", 1, launcher=[], **env)
+    assert f'plugin {PLUGINS[mpi]} runs on ["{library}"]' in output
+
+
+@every_mpi
+def test_a_loaded_library_is_known_by_its_symbols(mpiexec, tmp_path, mpi):
+    library = renamed(mpi, tmp_path / "site", "libvendor.so.7")
+    code = f"""
+    import ctypes
+    ctypes.CDLL({str(library)!r})
+    {PAIR}
+    assert not mapped(r"/libmpi\\.so")
+    """
+    output = mpiexec.check(mpi, code, ALCOLL_LOG="info")
+    assert output.count(f'plugin {PLUGINS[mpi]} runs on ["{library}"]') == 2, output
+
+
+@pytest.mark.parametrize(("mpi", "title"), [("mpich", "(MPICH Version: "), ("impi", "(Intel")])
+def test_a_loaded_library_of_the_standard_abi_is_refused(mpiexec, mpi, title):
+    code = f"""
+        import ctypes, alcoll
+        ctypes.CDLL({str(ENVS / mpi / "lib/libmpi_abi.so.1")!r})
+        with raises(alcoll.BackendError, "libmpi_abi", {title!r}, "no plugin"):
+            alcoll.allreduce(1)
+    """
+    mpiexec.check(mpi, code, 1, launcher=[])
+
+
 @pytest.mark.parametrize(
     ("mpi", "python"), [("openmpi", "mpich"), ("mpich", "openmpi"), ("openmpi", "impi")]
 )

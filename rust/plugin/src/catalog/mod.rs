@@ -1,6 +1,7 @@
 //! The plugins that a build shipped, and where their libraries are at run time.
 
 mod mpi;
+mod symbols;
 
 pub use mpi::Family;
 
