@@ -391,6 +391,20 @@ class HostList:
         self, size: int | None, per_host: int | None
     ) -> tuple[list[str], list[tuple[int, int]], int | None]: ...
 
+class Agent:
+    def __init__(self) -> None: ...
+    def description(self) -> bytes: ...
+    def refuse(self, status: int, message: str) -> int: ...
+    def run(self, command: Sequence[str], request: dict[str, Any]) -> int: ...
+
+def run_over_ssh(
+    hosts: Sequence[tuple[str, Sequence[str], bool, Sequence[int]]],
+    preamble: bytes,
+    description: bytes,
+    ports: tuple[int, int] | None,
+    timeout: float,
+) -> int: ...
+
 MAX_RANKS: int
 MAX_LOCAL_RANKS: int
 IALLREDUCE_ALGORITHMS: list[str]

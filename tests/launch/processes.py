@@ -120,6 +120,14 @@ class Jobs:
                     pids.append(int(path.name))
         return pids
 
+    def command_lines(self):
+        """Those of all the test's processes, as any user can read them."""
+        lines = b""
+        for pid in self.alive():
+            with contextlib.suppress(OSError):
+                lines += Path(f"/proc/{pid}/cmdline").read_bytes()
+        return lines
+
 
 @pytest.fixture
 def jobs(tmp_path):

@@ -60,6 +60,7 @@ def test_ranks_get_their_places_arguments_variables_and_folder(jobs, start):
         assert (own | {"WORLD_SIZE": "4", "MASTER_ADDR": "node1"}).items() <= report["env"].items()
     assert "SSH_AUTH_SOCK" not in reports[0]["env"]
     assert len({report["env"]["MASTER_PORT"] for report in reports}) == 1
+    assert len({report["env"]["ALCOLL_SECRET"] for report in reports}) == 1
 
 
 def test_uneven_hosts_reduce_and_the_exit_status_comes_back(jobs, start):
@@ -83,8 +84,11 @@ def test_uneven_hosts_reduce_and_the_exit_status_comes_back(jobs, start):
 
 
 def test_sigterm_ends_the_ranks_on_every_host(jobs, start):
-    launcher = start("-H", "node0,node1", *jobs.python("ready(); signal.pause()"))
+    rank = "post('secret' + str(rank), os.environ['ALCOLL_SECRET']); ready(); signal.pause()"
+    launcher = start("-H", "node0,node1", *jobs.python(rank))
     jobs.ready(2)
+    assert len(jobs.posted("secret1")) >= 32
+    assert jobs.posted("secret1").encode() not in jobs.command_lines()
     launcher.send_signal(signal.SIGTERM)
     assert jobs.finish(launcher).returncode != 0
     jobs.until(lambda: not jobs.alive())

@@ -2,7 +2,10 @@
 
 import json
 import os
+import re
+import shlex
 import socket
+import sys
 
 import pytest
 
@@ -49,7 +52,7 @@ def test_a_hostfile_from_windows_keeps_its_order(jobs):
         assert rank["cpus"] and os.sched_getaffinity(0) >= set(rank["cpus"])
     assert result["command"] == ["true"]
     assert "like this one" in result["notes"][0]
-    assert "neither was found" in result["notes"][1]
+    assert "need ssh, mpiexec or srun" in result["notes"][1]
 
 
 @pytest.mark.parametrize(
@@ -93,6 +96,7 @@ def test_bad_hosts(jobs, options, message):
     [
         (f"-H localhost,{socket.gethostname()}", {}),
         ("--ppn 2", {}),
+        ("--launcher ssh -H localhost:2", {}),
         # One task was asked of Slurm, and -n divides it.
         ("-n 2", {"SLURM_JOB_NODELIST": "n1", "SLURMD_NODENAME": "n1"}),
         # As in `srun alcoll run -n 2`.
@@ -107,7 +111,7 @@ def test_this_host_alone_needs_no_launcher(jobs, options, env):
 @pytest.mark.parametrize(
     ("script", "hosts", "message"),
     [
-        (None, "a,b", "install Open MPI, MPICH or Intel MPI"),
+        (None, "a,b", "need ssh, mpiexec or srun, and 'ssh' was not found"),
         ("echo Other 1.0", "a,b", "to --version it says 'Other 1.0'"),
         ("echo HYDRA", "a,b,a", "has no -rankmap"),
         ("echo HYDRA", "2001:db8::1", "cannot read the IPv6 address"),
@@ -136,6 +140,46 @@ def test_the_printed_command_works_in_a_shell_and_holds_no_secret(jobs):
     assert "SSH_AUTH_SOCK" not in words
 
 
+@pytest.mark.parametrize("launcher", ["ssh", "mpiexec", "srun"])
+@pytest.mark.parametrize("secret", ["", "hunter2"])
+def test_a_dry_run_shows_no_secret(jobs, launcher, secret):
+    launcher_double(jobs, "echo Open MPI")
+    result = plan(jobs, "-H", "a,b", "--launcher", launcher, env={"ALCOLL_SECRET": secret})
+    assert "ALCOLL_SECRET" not in result["env"]
+    assert not re.search("hunter2|[0-9a-f]{32}|ALCOLL_SECRET=", json.dumps(result))
+    assert ("A new ALCOLL_SECRET is made when the job starts." in result["notes"]) == (not secret)
+
+
+def test_ssh_is_planned_where_there_is_no_other_launcher(jobs):
+    env = {"ALCOLL_SSH": "/bin/true -p 2222", "MASTER_PORT": "1234"}
+    result = plan(jobs, "-H", "b:2,localhost,a", command=["train", "--lr=3"], env=env)
+    assert result["ssh_hosts"] == ["b", "a"]
+    *ssh, host, remote = result["launcher"]
+    assert (ssh[:3], host) == (["/bin/true", "-p", "2222"], "HOST")
+    assert "-oBatchMode=yes" in ssh
+    assert sys.executable in remote
+    assert "train" not in remote
+    assert "Rank 0's host chooses MASTER_ADDR when the job starts." in result["notes"]
+    text = run(jobs, "--dry-run", "-H", "b:2,localhost,a", "train", env=env).stdout
+    assert f"launcher: {shlex.join(result['launcher'])}\nfor each HOST of: b a\n" in text
+
+
+@pytest.mark.parametrize(
+    ("hosts", "env", "message"),
+    [
+        ("a", {"ALCOLL_SSH_TIMEOUT": "soon"}, "seconds from 2 up, not 'soon'"),
+        ("a", {"ALCOLL_SSH_TIMEOUT": "0"}, "seconds from 2 up, not '0'"),
+        ("a", {"ALCOLL_SSH": "ssh '"}, "is not a command"),
+        ("a", {"ALCOLL_PORTS": "9-1"}, "ALCOLL_PORTS must be a range"),
+        ("a:1025", {}, "a host takes from 1 to 1024 ranks"),
+    ],
+)
+def test_bad_settings_for_ssh(jobs, hosts, env, message):
+    result = run(jobs, "--dry-run", "-H", hosts, "true", env=env)
+    assert result.returncode == 2
+    assert message in result.stderr
+
+
 def test_the_users_own_binding_and_the_schedulers_devices_are_left_alone(jobs):
     launcher_double(jobs, "echo Open MPI")
     own = {"OMPI_MCA_hwloc_base_binding_policy": "core", "CUDA_VISIBLE_DEVICES": "1"}
@@ -152,8 +196,9 @@ def test_the_users_own_binding_and_the_schedulers_devices_are_left_alone(jobs):
     ],
 )
 def test_srun_is_told_the_layout(jobs, options, flags, hosts):
+    (jobs.folder / "srun").touch(0o755)
     result = plan(jobs, *options, command=["echo", ":"], env=SLURM)
-    assert result["launcher"][0] == "srun"
+    assert result["launcher"][0] == str(jobs.folder / "srun")
     assert flags | {"--kill-on-bad-exit=1", "--export=ALL"} <= set(result["launcher"])
     assert ":" not in result["launcher"]
     assert result["hostfile"].split() == [f"n0{digit}.invalid" for digit in hosts]

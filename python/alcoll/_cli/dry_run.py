@@ -11,9 +11,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from alcoll import _native
-from alcoll._cli import launchers, tuning
+from alcoll._cli import forwarding, launchers, tuning
 from alcoll._cli.handover import Handover
 from alcoll._cli.hosts import Layout
+from alcoll._cli.ssh import SshJob
 
 # The descriptor that the printed command reads its hostfile from.
 _HOSTFILE = 3
@@ -31,27 +32,44 @@ def show_local(layout: Layout, args: argparse.Namespace, command: list[str]) -> 
     _show(plan, layout, cpus, as_json=args.json)
 
 
-def show_handover(layout: Layout, args: argparse.Namespace, command: list[str]) -> None:
+def show_on_hosts(layout: Layout, args: argparse.Namespace, command: list[str]) -> None:
     notes = ["The CPUs assume that every host is like this one. Each host works out its own."]
-    launcher = None
+    plan: dict[str, Any] = {"command": command}
     try:
         launcher = launchers.find(args.launcher)
-        launcher.check(layout)
     except launchers.LauncherError as error:
-        notes.append("This job cannot start here: " + str(error).replace("\n", ". "))
-    if launcher is None:
         launcher = launchers.assume(args.launcher)
-        notes.append(f"The launcher's flags assume {launcher.name}.")
-    handover = Handover(launcher, layout, args, command)
-    plan = {
-        "command": command,
-        "env": handover.variables,
-        "launcher": handover.command(f"/dev/fd/{_HOSTFILE}"),
-        "hostfile": handover.hostfile,
-        "notes": notes,
-    }
+        notes += [_obstacle(error), f"The launcher's flags assume {launcher.name}."]
+    else:
+        try:
+            if launcher:
+                launcher.check(layout)
+            else:
+                SshJob(layout, args, command).check()
+        except launchers.LauncherError as error:
+            notes.append(_obstacle(error))
+    if launcher:
+        handover = Handover(launcher, layout, args, command)
+        plan["env"] = handover.variables
+        plan["launcher"] = handover.command(f"/dev/fd/{_HOSTFILE}")
+        plan["hostfile"] = handover.hostfile
+    else:
+        job = SshJob(layout, args, command)
+        plan["env"] = job.variables
+        plan["launcher"] = job.login("HOST")
+        plan["ssh_hosts"] = [host for at, host in enumerate(layout.hosts) if at != layout.here]
+        notes.append("The command, its folder and its variables reach each host on ssh's stdin.")
+        if unset := [name for name in ("MASTER_ADDR", "MASTER_PORT") if name not in job.forwarded]:
+            notes.append(f"Rank 0's host chooses {' and '.join(unset)} when the job starts.")
+    if not os.environ.get(forwarding.SECRET):
+        notes.append(f"A new {forwarding.SECRET} is made when the job starts.")
+    plan["notes"] = notes
     cpus = {count: tuning.local_cpus(args, count) for count in set(layout.counts)}
     _show(plan, layout, cpus, as_json=args.json)
+
+
+def _obstacle(error: launchers.LauncherError) -> str:
+    return "This job cannot start here: " + str(error).replace("\n", ". ")
 
 
 def _show(plan: dict[str, Any], layout: Layout, cpus: _Cpus, *, as_json: bool) -> None:
@@ -76,7 +94,10 @@ def _text(plan: dict[str, Any], layout: Layout, cpus: _Cpus) -> Iterator[str]:
     yield f"environment: {_assignments(plan['env'])}\n"
     for rank, variables in enumerate(plan.get("rank_env", ())):
         yield f"environment of rank {rank}: {_assignments(variables)}\n"
-    if "launcher" in plan:
+    if "ssh_hosts" in plan:
+        yield f"launcher: {shlex.join(plan['launcher'])}\n"
+        yield f"for each HOST of: {' '.join(plan['ssh_hosts'])}\n"
+    elif "launcher" in plan:
         # No host has this name, so the text works in a shell as it stands.
         yield f"launcher: {shlex.join(plan['launcher'])} {_HOSTFILE}<<'END HOSTS'\n"
         yield f"{plan['hostfile']}END HOSTS\n"

@@ -16,7 +16,7 @@ from alcoll._cli import forwarding, launchers, start, tuning
 from alcoll._cli.hosts import Layout
 
 # Below the ports that Linux gives to outgoing connections. Rank 0's host cannot be asked for one.
-_PORTS = range(20000, 30000)
+_PORTS = (20000, 29999)
 
 
 class Handover:
@@ -36,7 +36,7 @@ class Handover:
         env = forwarding.inherited()
         defaults = {
             "MASTER_ADDR": launchers.reachable_names(layout)[0],
-            "MASTER_PORT": str(random.choice(_PORTS)),
+            "MASTER_PORT": str(random.randint(*(forwarding.ports(env) or _PORTS))),
             "PYTHONUNBUFFERED": "1",
             **tuning.job_variables(args),
             **launcher.variables(env),
@@ -47,7 +47,12 @@ class Handover:
             env = forwarding.for_srun(env)
         elif isinstance(launcher, launchers.OpenMpi) and "PATH" in env:
             env[start.SAVED_PATH] = env["PATH"]
-        self._env = env | self.variables | {"PWD": _working_directory()}
+        self._env = env | self.variables | forwarding.secret(env)
+        self._env["PWD"] = forwarding.working_directory()
+        if isinstance(launcher, launchers.Mpich):
+            # MPICH 5.0 does not pass on the last variable of its environment. Bash has this there.
+            self._env.pop("_", None)
+            self._env["_"] = launcher.program
 
     def command(self, hostfile: str) -> list[str]:
         """The launcher's command line, if `self.hostfile` is at that path."""
@@ -69,11 +74,3 @@ class Handover:
                 os.execve(command[0], command, self._env)
             except OSError as error:
                 raise OSError(f"cannot run {command[0]}: {error.strerror}") from None
-
-
-def _working_directory() -> str:
-    """As the shell names it: where a link such as /home leads may differ between hosts."""
-    named = os.environ.get("PWD", "")
-    if os.path.isabs(named) and os.path.exists(named) and os.path.samefile(named, "."):
-        return named
-    return os.getcwd()

@@ -32,6 +32,16 @@ class Layout(NamedTuple):
         return counts
 
     @property
+    def ranks(self) -> list[list[int]]:
+        """The ranks of each host."""
+        ranks: list[list[int]] = [[] for _ in self.hosts]
+        first = 0
+        for host, count in self.blocks:
+            ranks[host] += range(first, first + count)
+            first += count
+        return ranks
+
+    @property
     def is_local(self) -> bool:
         return len(self.hosts) == 1 and self.here == 0
 

@@ -143,9 +143,14 @@ class Srun(Launcher):
         return [*flags, "--kill-on-bad-exit=1", "--export=ALL", f"--chdir={env['PWD']}"]
 
 
-def find(wanted: str | None) -> Launcher:
-    """The launcher that `--launcher` names, else srun under Slurm, else the first mpiexec."""
+def find(wanted: str | None) -> Launcher | None:
+    """The launcher that `--launcher` names, else srun under Slurm, else the first mpiexec.
+
+    None stands for ssh, which is handed no job.
+    """
     if wanted is not None:
+        if os.path.basename(wanted) == "ssh":
+            return None
         if program := shutil.which(wanted):
             return _identify(program)
         raise LauncherError(f"the launcher {wanted!r} was not found, or cannot be run")
@@ -157,11 +162,7 @@ def find(wanted: str | None) -> Launcher:
         for name in ("mpiexec", "mpirun"):
             if program := shutil.which(name, path=folder):
                 return _identify(program)
-    raise LauncherError(
-        "ranks on other hosts need mpiexec, or srun in a Slurm allocation, and neither was found\n"
-        "Load your site's MPI module, install Open MPI, MPICH or Intel MPI on every host, "
-        "or pass --launcher PATH."
-    )
+    return None
 
 
 def assume(wanted: str | None) -> Launcher:
@@ -202,7 +203,8 @@ def _identify(program: str) -> Launcher:
     raise LauncherError(
         f"{program} is not the launcher of Open MPI, MPICH, Intel MPI or Slurm: "
         f"to --version it says {answer.strip()[:200]!r}\n"
-        "Pass --launcher PATH, or start the ranks yourself with the settings of `alcoll env`."
+        "Pass --launcher PATH or --launcher ssh, "
+        "or start the ranks yourself with the settings of `alcoll env`."
     )
 
 

@@ -1,6 +1,6 @@
-"""`alcoll run`: start ranks on this host, or hand them to the site's launcher.
+"""`alcoll run`: start ranks on this host or through ssh, or hand them to the site's launcher.
 
-The supervision of ranks on this host is in the crate alcoll-launch.
+The supervision of ranks is in the crate alcoll-launch.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ def add_parser(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) 
         usage="%(prog)s [-n N] [--ppn N] [--hostfile FILE | -H LIST] [OPTION ...] "
         "COMMAND [ARG ...]",
         description="Start copies of a command as the ranks of one job. "
-        "Ranks on other hosts are started through the site's mpiexec or srun.",
+        "Ranks on other hosts are started through srun, mpiexec or ssh.",
         epilog="example: alcoll run -n 4 python train.py --epochs 3",
         # Or argparse rejects arguments of the command that look like ambiguous abbreviations.
         allow_abbrev=False,
@@ -30,7 +30,8 @@ def add_parser(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) 
     parser.add_argument(
         "--launcher",
         metavar="PROGRAM",
-        help="the mpiexec or srun to use; default: srun under Slurm, else the first mpiexec",
+        help="ssh, or the mpiexec or srun to use; "
+        "default: srun under Slurm, else the first mpiexec, else ssh",
     )
     parser.add_argument("--dry-run", action="store_true", help="show the plan and start nothing")
     parser.add_argument("--json", action="store_true", help="with --dry-run, print JSON")
@@ -53,9 +54,9 @@ def _handle(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
         layout = hosts.layout(args) or hosts.this_host(args)
         for text in tuning.unmet(args):
             print(f"alcoll run: note: {text}", file=sys.stderr)
-        if layout.is_local and args.launcher is None:
+        if layout.is_local and args.launcher in (None, "ssh"):
             return _run_here(layout, args, command)
-        return _hand_over(layout, args, command)
+        return _run_on_hosts(layout, args, command)
     except ValueError as error:
         parser.error(str(error))
     except OSError as error:
@@ -77,12 +78,14 @@ def _run_here(layout: hosts.Layout, args: argparse.Namespace, command: list[str]
     return 0
 
 
-def _hand_over(layout: hosts.Layout, args: argparse.Namespace, command: list[str]) -> int:
-    from alcoll._cli import dry_run, handover, launchers
+def _run_on_hosts(layout: hosts.Layout, args: argparse.Namespace, command: list[str]) -> int:
+    from alcoll._cli import dry_run, handover, launchers, ssh
 
-    if not args.dry_run:
-        launcher = launchers.find(args.launcher)
-        launcher.check(layout)
-        handover.Handover(launcher, layout, args, command).execute()
-    dry_run.show_handover(layout, args, command)
-    return 0
+    if args.dry_run:
+        dry_run.show_on_hosts(layout, args, command)
+        return 0
+    launcher = launchers.find(args.launcher)
+    if launcher is None:
+        return ssh.SshJob(layout, args, command).run()
+    launcher.check(layout)
+    handover.Handover(launcher, layout, args, command).execute()

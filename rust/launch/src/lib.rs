@@ -1,4 +1,4 @@
-//! Launcher environments and the local launcher.
+//! Launcher environments and `alcoll run`.
 
 mod exit_mark;
 #[cfg(test)]
@@ -17,4 +17,4 @@ pub use hosts::{HostError, Hosts, MAX_RANKS, RankMap, Scheduler};
 pub use identity::{EnvError, Identity, Launcher, identify};
 pub use placement::{Bind, Layout, PlacementOptions, Share, Topology};
 pub use preflight::preflight;
-pub use run::{Placement, Plan, run};
+pub use run::{Placement, Plan, run, ssh};

@@ -12,6 +12,8 @@ pub(crate) struct Stat {
     pub is_zombie: bool,
     pub parent: i32,
     pub group: i32,
+    /// The process group in the foreground of its terminal, or -1 if it has none.
+    pub foreground: i32,
     /// Clock ticks since boot. With `pid`, it names a process even after ids are reused.
     pub started: u64,
     /// Bit `n - 1` is set if the process has a handler for signal `n`.
@@ -47,6 +49,7 @@ impl Stat {
             is_zombie: *field(3)? == "Z",
             parent: field(4)?.parse().ok()?,
             group: field(5)?.parse().ok()?,
+            foreground: field(8)?.parse().ok()?,
             started: field(22)?.parse().ok()?,
             handlers: field(34)?.parse().ok()?,
         })

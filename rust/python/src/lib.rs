@@ -29,6 +29,7 @@ mod _native {
     use crate::{
         c10d::Groups,
         cli::hosts::HostList,
+        cli::ssh::{Agent, run_over_ssh},
         cli::tuning::{job_settings, local_cpus, mpirun_settings, rank_setup},
         cli::{plan_job, run_job},
         device::{DeviceGroup, order_streams, side_stream, sycl_device},

@@ -9,12 +9,16 @@ mod slurm;
 mod tests;
 mod unread;
 
-use std::fmt;
+use std::sync::LazyLock;
+use std::{env, fmt};
 
 pub use error::EnvError;
 pub(crate) use launchers::{JOB_VARIABLE, alcoll_run_job};
 
 use crate::{exit_mark, peer_loss};
+
+/// The random id of a job that `alcoll run` starts through ssh. Its ranks count as started by hand.
+pub(crate) const HOSTS_JOB_VARIABLE: &str = "ALCOLL_RUN_ID";
 
 /// What started the ranks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -70,14 +74,24 @@ pub struct Identity {
 impl Identity {
     /// Whether the launcher has seen `rank` end. False when unknown: only `alcoll run` tells.
     pub fn has_exited(&self, rank: usize) -> bool {
-        self.launcher == Launcher::AlcollRun && exit_mark::is_set(&self.job, rank)
+        (self.supervised_job()).is_some_and(|job| exit_mark::is_set(&job, rank))
     }
 
     /// Tells the launcher that this rank lost a peer. Only `alcoll run` listens, and it goes by the
     /// order in which ranks end if it does not hear.
     pub fn report_lost_peer(&self) {
-        if self.launcher == Launcher::AlcollRun {
-            let _ = peer_loss::report(&self.job, self.rank);
+        if let Some(job) = self.supervised_job() {
+            let _ = peer_loss::report(&job, self.rank);
+        }
+    }
+
+    /// The key by which `alcoll run` knows this job, if it started the ranks itself.
+    fn supervised_job(&self) -> Option<String> {
+        static ID: LazyLock<Option<String>> = LazyLock::new(|| env::var(HOSTS_JOB_VARIABLE).ok());
+        match self.launcher {
+            Launcher::AlcollRun => Some(self.job.clone()),
+            Launcher::ByHand => Some(alcoll_run_job(ID.as_ref()?, self.size)),
+            _ => None,
         }
     }
 }

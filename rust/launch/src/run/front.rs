@@ -11,14 +11,25 @@ use rustix::io::{FdFlags, fcntl_setfd, retry_on_intr};
 use rustix::net::{SendFlags, send};
 use rustix::process::{self, Pid, Signal, WaitId, WaitIdOptions, WaitOptions};
 
+use super::descendants;
 use super::signals::{self, ENDING, PASSED_ON, SignalFd, SignalSet};
-use super::{Plan, supervisor};
 
-/// Runs the job to its end and returns its exit status.
-///
-/// This is the body of a command: it forks and takes over signals, so the process should have no
-/// other threads.
-pub fn run(plan: &Plan) -> io::Result<u8> {
+/// What the supervisor is in charge of.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Role {
+    OneHost,
+    /// Links to agents. Like an agent, it must keep up its heartbeats while the job is suspended.
+    SeveralHosts,
+    /// One host of several.
+    Agent,
+}
+
+/// Runs `supervise` in a new process, and returns its status. The socket brings it signals, one a
+/// byte.
+pub(super) fn run(
+    role: Role,
+    supervise: impl FnOnce(&UnixStream) -> io::Result<u8>,
+) -> io::Result<u8> {
     open_standard_streams()?;
     // If SIGCHLD were ignored, exit statuses would be thrown away.
     signals::restore_default(libc::SIGCHLD);
@@ -27,8 +38,8 @@ pub fn run(plan: &Plan) -> io::Result<u8> {
     let signals = SignalFd::new(handled)?;
 
     let mask = handled.block();
-    let status = fork_supervisor(plan).and_then(|(supervisor, socket)| {
-        let forwarded = forward(&signals, supervisor, &socket);
+    let status = fork_supervisor(supervise).and_then(|(supervisor, socket)| {
+        let forwarded = forward(role, &signals, supervisor, &socket);
         // Had forwarding failed, this would tell the supervisor to end the job.
         drop(socket);
         let status = reap(supervisor);
@@ -51,7 +62,9 @@ fn open_standard_streams() -> io::Result<()> {
     }
 }
 
-fn fork_supervisor(plan: &Plan) -> io::Result<(Pid, UnixStream)> {
+fn fork_supervisor(
+    supervise: impl FnOnce(&UnixStream) -> io::Result<u8>,
+) -> io::Result<(Pid, UnixStream)> {
     let (ours, theirs) = UnixStream::pair()?;
     // SAFETY: the child runs only the supervisor, which shares no lock with the caller but libc's
     // fork-aware allocator and the environment's, and it leaves through `_exit`.
@@ -63,7 +76,12 @@ fn fork_supervisor(plan: &Plan) -> io::Result<(Pid, UnixStream)> {
         return Ok((supervisor, ours));
     }
     drop(ours);
-    let status = match panic::catch_unwind(AssertUnwindSafe(|| supervisor::run(plan, &theirs))) {
+    let body = || {
+        SignalSet::all().block();
+        descendants::adopt_orphans()?;
+        supervise(&theirs)
+    };
+    let status = match panic::catch_unwind(AssertUnwindSafe(body)) {
         Ok(Ok(status)) => status,
         Ok(Err(error)) => {
             let _ = writeln!(io::stderr(), "alcoll run: {error}");
@@ -76,7 +94,7 @@ fn fork_supervisor(plan: &Plan) -> io::Result<(Pid, UnixStream)> {
 }
 
 /// Sends each signal to the supervisor as a byte, until the supervisor's end of the socket closes.
-fn forward(signals: &SignalFd, supervisor: Pid, socket: &UnixStream) -> io::Result<()> {
+fn forward(role: Role, signals: &SignalFd, supervisor: Pid, socket: &UnixStream) -> io::Result<()> {
     loop {
         let mut fds = [
             PollFd::new(socket, PollFlags::IN),
@@ -84,26 +102,50 @@ fn forward(signals: &SignalFd, supervisor: Pid, socket: &UnixStream) -> io::Resu
         ];
         retry_on_intr(|| poll(&mut fds, None))?;
         if !fds[0].revents().is_empty() {
-            return Ok(());
+            let Some(signal) = receive_signal(socket) else {
+                return Ok(());
+            };
+            // An agent cannot stop its ranks' group without stopping itself, so it asks for that.
+            let _ = process::kill_process_group(supervisor, signal);
+            let _ = process::kill_process(supervisor, Signal::CONT);
         }
         while let Some((signal, _)) = signals.take() {
-            if signal == Signal::TSTP {
-                suspend(supervisor);
-            } else {
-                let flags = SendFlags::NOSIGNAL | SendFlags::DONTWAIT;
-                let _ = send(socket, &[signal.as_raw() as u8], flags);
+            match (signal, role) {
+                // The kernel discards SIGTSTP for a group that no shell controls, hence SIGSTOP.
+                (Signal::TSTP, Role::OneHost) => {
+                    let _ = process::kill_process_group(supervisor, Signal::STOP);
+                    suspend();
+                    let _ = process::kill_process_group(supervisor, Signal::CONT);
+                }
+                (Signal::TSTP, Role::SeveralHosts) => {
+                    send_signal(socket, Signal::STOP);
+                    suspend();
+                    send_signal(socket, Signal::CONT);
+                }
+                (Signal::TSTP, Role::Agent) => {}
+                _ => send_signal(socket, signal),
             }
         }
     }
 }
 
-/// Ctrl-Z. The kernel discards SIGTSTP for a group that no shell controls, hence SIGSTOP.
-fn suspend(supervisor: Pid) {
-    let _ = process::kill_process_group(supervisor, Signal::STOP);
+pub(super) fn send_signal(socket: &UnixStream, signal: Signal) {
+    let flags = SendFlags::NOSIGNAL | SendFlags::DONTWAIT;
+    let _ = send(socket, &[signal.as_raw() as u8], flags);
+}
+
+/// `None` once the other end has closed.
+pub(super) fn receive_signal(socket: &UnixStream) -> Option<Signal> {
+    let mut byte = [0];
+    let count = retry_on_intr(|| rustix::io::read(socket, &mut byte));
+    Signal::from_named_raw(byte[0].into()).filter(|_| count == Ok(1))
+}
+
+/// Ctrl-Z.
+fn suspend() {
     let _ = process::kill_process(process::getpid(), Signal::TSTP);
     // This process stops here until `fg` or `bg`.
     SignalSet::of(&[Signal::TSTP]).unblock().set_as_mask();
-    let _ = process::kill_process_group(supervisor, Signal::CONT);
 }
 
 fn reap(supervisor: Pid) -> io::Result<u8> {

@@ -1,7 +1,7 @@
 //! Everything that the supervisor waits for.
 
 use std::io;
-use std::os::fd::BorrowedFd;
+use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
@@ -9,18 +9,41 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::retry_on_intr;
 use rustix::process::{Pid, Signal, getpid};
 
+use super::front::receive_signal;
 use super::signals::{self, ENDING, SignalFd, SignalSet};
 
 /// `timeout` and other wrappers signal both their child and its group. That is one request.
 const ECHO: Duration = Duration::from_millis(100);
+
+/// The tokens of the inbox's own descriptors.
+const SIGNALS: usize = usize::MAX - 1;
+const FRONT: usize = usize::MAX;
 
 pub(super) enum Event {
     Signal(Signal),
     /// Children have changed state, and this one was the first.
     Child(Option<Pid>),
     FrontDied,
-    /// The extra descriptor that was passed to `wait` is readable.
-    Ready,
+    /// A `Watch` with this token is ready.
+    Ready(usize),
+}
+
+/// A descriptor to wait for.
+pub(super) struct Watch<'a> {
+    token: usize,
+    fd: PollFd<'a>,
+}
+
+impl<'a> Watch<'a> {
+    pub fn readable(token: usize, fd: &'a impl AsFd) -> Self {
+        let fd = PollFd::new(fd, PollFlags::IN);
+        Self { token, fd }
+    }
+
+    pub fn writable(token: usize, fd: &'a impl AsFd) -> Self {
+        let fd = PollFd::new(fd, PollFlags::OUT);
+        Self { token, fd }
+    }
 }
 
 pub(super) struct Inbox<'a> {
@@ -48,26 +71,20 @@ impl<'a> Inbox<'a> {
     pub fn wait(
         &mut self,
         deadline: Option<Instant>,
-        extra: Option<BorrowedFd<'_>>,
+        watched: Vec<Watch<'_>>,
     ) -> io::Result<Vec<Event>> {
         self.acted.get_or_insert_with(Instant::now);
-        let mut fds = vec![PollFd::new(&self.signals, PollFlags::IN)];
-        fds.extend(self.front.map(|front| PollFd::new(front, PollFlags::IN)));
-        fds.extend(extra.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)));
-        let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
-        let timeout = left.and_then(|left| Timespec::try_from(left).ok());
-        retry_on_intr(|| poll(&mut fds, timeout.as_ref()))?;
-        let ready: Vec<bool> = fds.iter().map(|fd| !fd.revents().is_empty()).collect();
+        // Rebound, so that it can hold this call's shorter borrows too.
+        let mut watched = watched;
+        watched.push(Watch::readable(SIGNALS, &self.signals));
+        watched.extend(self.front.map(|front| Watch::readable(FRONT, front)));
+        let ready = wait_for(deadline, watched)?;
 
-        let mut events = Vec::new();
-        if extra.is_some() && ready[ready.len() - 1] {
-            events.push(Event::Ready);
-        }
-        if let Some(front) = self.front.filter(|_| ready[1]) {
-            let mut byte = [0];
-            if rustix::io::read(front, &mut byte) == Ok(1) {
-                let signal = Signal::from_named_raw(byte[0].into());
-                events.extend(signal.and_then(|signal| self.unless_echo(signal)));
+        let theirs = ready.iter().filter(|&&token| token < SIGNALS);
+        let mut events: Vec<Event> = theirs.map(|&token| Event::Ready(token)).collect();
+        if let Some(front) = self.front.filter(|_| ready.contains(&FRONT)) {
+            if let Some(signal) = receive_signal(front) {
+                events.extend(self.unless_echo(signal));
             } else {
                 self.front = None;
                 events.push(Event::FrontDied);
@@ -93,4 +110,20 @@ impl<'a> Inbox<'a> {
         }
         Some(Event::Signal(signal))
     }
+}
+
+/// The tokens of what is ready by `deadline`.
+pub(super) fn wait_for(
+    deadline: Option<Instant>,
+    watched: Vec<Watch<'_>>,
+) -> io::Result<Vec<usize>> {
+    let (tokens, mut fds): (Vec<_>, Vec<_>) =
+        watched.into_iter().map(|it| (it.token, it.fd)).unzip();
+    let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+    let timeout = left.and_then(|left| Timespec::try_from(left).ok());
+    retry_on_intr(|| poll(&mut fds, timeout.as_ref()))?;
+    let ready = (tokens.into_iter().zip(&fds)).filter(|(_, fd)| !fd.revents().is_empty());
+    let mut ready: Vec<usize> = ready.map(|(token, _)| token).collect();
+    ready.dedup();
+    Ok(ready)
 }

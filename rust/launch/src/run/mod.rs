@@ -1,4 +1,4 @@
-//! `alcoll run`: starts ranks on this host and supervises them.
+//! `alcoll run`: starts ranks and supervises them, on this host or through [`ssh`] on several.
 //!
 //! It takes two processes, because one cannot clean up after its own SIGKILL:
 //!
@@ -17,12 +17,27 @@ mod descendants;
 mod front;
 mod inbox;
 mod lines;
+mod local;
 mod output;
 mod plan;
+mod ranks;
 mod signals;
 mod spawn;
+pub mod ssh;
 mod supervisor;
 mod verdict;
 
-pub use front::run;
+use std::io;
+
 pub use plan::{Placement, Plan};
+
+/// Runs a job on this host to its end and returns its exit status.
+///
+/// This is the body of a command: it forks and takes over signals, so the process should have no
+/// other threads.
+pub fn run(plan: &Plan) -> io::Result<u8> {
+    front::run(front::Role::OneHost, |front| {
+        let ranks = local::LocalRanks::new(plan.clone(), None)?;
+        supervisor::run(ranks, output::Output::new()?, front)
+    })
+}

@@ -41,6 +41,12 @@ impl Output {
         if file(stdout())? != file(stderr())? {
             sinks.push(stderr());
         }
+        let sinks = sinks.iter().map(BorrowedFd::try_clone_to_owned);
+        Self::to(sinks.collect::<io::Result<_>>()?)
+    }
+
+    /// `sinks` stand for stdout and stderr, or one for both. Each is closed when its relay ends.
+    pub fn to(sinks: Vec<OwnedFd>) -> io::Result<Self> {
         let (done, busy) = io::pipe()?;
         let outlive_reader = Arc::new(AtomicBool::new(false));
         let (mut relays, mut notes) = (Vec::new(), Vec::new());
@@ -66,6 +72,7 @@ impl Output {
         })
     }
 
+    /// Adds the pipes of a rank, or those of a host whose first rank that is.
     pub fn add(&mut self, rank: usize, stdout: OwnedFd, stderr: OwnedFd) {
         let last = self.relays.len() - 1;
         // Only rank 0 has a stdin to prompt for.
@@ -110,8 +117,8 @@ pub(super) struct Flushing {
 
 impl Flushing {
     /// Becomes readable when the relays have ended.
-    pub fn done(&self) -> BorrowedFd<'_> {
-        self.done.as_fd()
+    pub fn done(&self) -> &PipeReader {
+        &self.done
     }
 
     /// The status of a job whose ranks all succeeded: a full disk must not pass for success.
@@ -126,7 +133,7 @@ impl Flushing {
 }
 
 struct Relay {
-    sink: BorrowedFd<'static>,
+    sink: OwnedFd,
     /// Indexed as the merger's sources are. `None` once closed.
     pipes: Vec<Option<OwnedFd>>,
     notes: Option<OwnedFd>,
@@ -163,7 +170,7 @@ impl Relay {
             timeout = self.merger.drain(origin.elapsed(), &mut merged);
 
             let before = Instant::now();
-            match write_all(self.sink, &merged) {
+            match write_all(self.sink.as_fd(), &merged) {
                 Ok(()) => {}
                 // Dropping the pipes passes the news on to the ranks, as in any pipeline.
                 Err(Errno::PIPE) if finished || !self.should_outlive_reader() => return outcome,

@@ -2,6 +2,7 @@
 
 use std::ffi::OsString;
 use std::net::{Ipv4Addr, SocketAddrV4};
+use std::os::fd::OwnedFd;
 use std::{env, io};
 
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
@@ -17,24 +18,28 @@ use alcoll_core::MAX_LOCAL_RANKS;
 /// Where one rank runs.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Placement {
+    /// Its number in the job.
+    pub rank: usize,
     /// The CPUs that it may use.
     pub cpus: Vec<usize>,
     /// The variables that only this rank gets, besides `RANK` and `LOCAL_RANK`.
     pub variables: Vec<(&'static str, String)>,
 }
 
-/// A job that is ready to start.
+/// A job, or one host's part of it, that is ready to start.
 #[derive(Clone, Debug)]
 pub struct Plan {
     pub(super) program: OsString,
     pub(super) arguments: Vec<OsString>,
-    /// The ranks' `Identity::job`.
+    /// The key of the ranks' exit marks and reports of lost peers.
     pub(super) job: String,
+    /// The number of ranks on all hosts.
+    pub(super) size: usize,
     /// Whether ranks are bound to their CPUs, rather than left with the launcher's.
     pub(super) binds: bool,
     /// The name of this host.
     pub host: String,
-    /// Every rank's placement, in rank order.
+    /// The placement of every rank on this host, in rank order.
     pub ranks: Vec<Placement>,
     /// The variables that are set for all ranks. Each also gets its `RANK` and `LOCAL_RANK`.
     pub variables: Vec<(&'static str, String)>,
@@ -43,23 +48,36 @@ pub struct Plan {
 impl Plan {
     /// Plans `size` copies of `command` on this host. Bad arguments give `InvalidInput`.
     pub fn local(size: usize, command: &[OsString], tuning: &Tuning) -> io::Result<Self> {
-        let invalid = |message: String| io::Error::new(io::ErrorKind::InvalidInput, message);
         if !(1..=MAX_LOCAL_RANKS).contains(&size) {
             return Err(invalid(format!(
                 "the number of ranks must be from 1 to {MAX_LOCAL_RANKS}, not {size}"
             )));
         }
+        let (id, ranks) = (random_id()?, Vec::from_iter(0..size));
+        let mut plan = Self::part((JOB_VARIABLE, &id), size, &ranks, command, tuning)?;
+        plan.set_master(
+            Ipv4Addr::LOCALHOST.to_string(),
+            reserve_port(0)?.1.to_string(),
+        );
+        Ok(plan)
+    }
+
+    /// Plans `ranks` of a job of `size` on this host. They get the job's `id` in `variable`.
+    pub(super) fn part(
+        (variable, id): (&'static str, &str),
+        size: usize,
+        ranks: &[usize],
+        command: &[OsString],
+        tuning: &Tuning,
+    ) -> io::Result<Self> {
         let Some((program, arguments)) = command.split_first() else {
             return Err(invalid("no command was given".into()));
         };
 
-        let id = random_id()?;
         let mut variables = vec![
-            (JOB_VARIABLE, id.clone()),
+            (variable, id.to_owned()),
             ("WORLD_SIZE", size.to_string()),
-            ("LOCAL_WORLD_SIZE", size.to_string()),
-            ("MASTER_ADDR", Ipv4Addr::LOCALHOST.to_string()),
-            ("MASTER_PORT", free_port()?.to_string()),
+            ("LOCAL_WORLD_SIZE", ranks.len().to_string()),
         ];
         // Ranks write to pipes, where Python would hold output back and lose it when killed.
         if env::var_os("PYTHONUNBUFFERED").is_none() {
@@ -72,7 +90,7 @@ impl Plan {
             tuning.placement.bind = Bind::None;
         }
         let layout = tuning
-            .layout(&Topology::detect(), size, false, &user)
+            .layout(&Topology::detect(), ranks.len(), size > ranks.len(), &user)
             .map_err(invalid)?;
         let (host, each) = tuning.for_host(&layout, &user).map_err(invalid)?;
         variables.extend(
@@ -80,32 +98,44 @@ impl Plan {
                 .filter(|(name, _)| !is_left_alone || *name != "OMP_NUM_THREADS"),
         );
 
-        let place = |rank: usize| Placement {
-            cpus: layout.shares[rank].cpus.clone(),
-            variables: each[rank].pairs().collect(),
+        let place = |(local_rank, &rank): (usize, &usize)| Placement {
+            rank,
+            cpus: layout.shares[local_rank].cpus.clone(),
+            variables: each[local_rank].pairs().collect(),
         };
         Ok(Self {
             program: program.clone(),
             arguments: arguments.to_vec(),
-            job: alcoll_run_job(&id, size),
+            job: alcoll_run_job(id, size),
+            size,
             binds: layout.unbound.is_none(),
             host: uname().nodename().to_string_lossy().into_owned(),
-            ranks: (0..size).map(place).collect(),
+            ranks: ranks.iter().enumerate().map(place).collect(),
             variables,
         })
     }
+
+    pub(super) fn set_master(&mut self, address: String, port: String) {
+        (self.variables).extend([("MASTER_ADDR", address), ("MASTER_PORT", port)]);
+    }
 }
 
-fn random_id() -> io::Result<String> {
+fn invalid(message: String) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidInput, message)
+}
+
+pub(super) fn random_id() -> io::Result<String> {
     let mut bytes = [0; 16];
     getrandom(&mut bytes, GetRandomFlags::empty())?;
     Ok(format!("{:032x}", u128::from_ne_bytes(bytes)))
 }
 
-/// A port for torch's store, which binds every interface. Nothing listens on it here.
-fn free_port() -> io::Result<u16> {
+/// Holds `port`, or any free one for 0, on every interface, as torch's store will. It does not
+/// listen.
+pub(super) fn reserve_port(port: u16) -> io::Result<(OwnedFd, u16)> {
     let (family, flags) = (AddressFamily::INET, SocketFlags::CLOEXEC);
     let socket = net::socket_with(family, SocketType::STREAM, flags, None)?;
-    net::bind(&socket, &SocketAddrV4::new(Ipv4Addr::UNSPECIFIED, 0))?;
-    Ok(SocketAddrV4::try_from(net::getsockname(&socket)?)?.port())
+    net::bind(&socket, &SocketAddrV4::new(Ipv4Addr::UNSPECIFIED, port))?;
+    let port = SocketAddrV4::try_from(net::getsockname(&socket)?)?.port();
+    Ok((socket, port))
 }

@@ -12,11 +12,12 @@ use super::{Plan, signals};
 use crate::placement::cpus;
 use crate::preflight::{STARTER_VARIABLE, starter};
 
-pub(super) struct Spawner<'a> {
-    plan: &'a Plan,
+pub(super) struct Spawner {
     /// The limit on open files that the user set, which ranks get back.
     open_files: Rlimit,
     starter: Option<String>,
+    /// Rank 0's, if it is not this process's.
+    stdin: Option<OwnedFd>,
 }
 
 /// A rank that has just started.
@@ -26,50 +27,37 @@ pub(super) struct Spawned {
     pub stderr: OwnedFd,
 }
 
-impl<'a> Spawner<'a> {
+impl Spawner {
     /// Raises this process's limit on open files.
-    pub fn new(plan: &'a Plan) -> io::Result<Self> {
-        // Two pipes and an exit mark for each rank, and some to spare.
-        let size = plan.ranks.len();
-        let needed = 3 * size as u64 + 32;
-        let open_files = process::getrlimit(Resource::Nofile);
-        if let Some(limit) = open_files.maximum.filter(|&limit| limit < needed) {
-            return Err(io::Error::other(format!(
-                "{size} ranks need {needed} open files, but the hard limit is {limit}\n\
-                 Raise it (ulimit -Hn), or start fewer ranks."
-            )));
-        }
-        let raised = Rlimit {
-            current: open_files.maximum,
-            ..open_files
-        };
-        // It can be refused where the system's own ceiling is lower; most jobs fit anyway.
-        let _ = process::setrlimit(Resource::Nofile, raised);
-        let starter = starter(std::process::id() as i32);
+    pub fn new(ranks: usize, stdin: Option<OwnedFd>) -> io::Result<Self> {
+        // Two pipes and an exit mark for each rank.
+        let open_files = raise_open_files(3, ranks, "ranks")?;
         Ok(Self {
-            plan,
             open_files,
-            starter,
+            starter: starter(std::process::id() as i32),
+            stdin,
         })
     }
 
     /// The rank is killed when the calling thread ends.
-    pub fn spawn(&self, rank: usize) -> io::Result<Spawned> {
-        let place = &self.plan.ranks[rank];
+    pub fn spawn(&mut self, plan: &Plan, local_rank: usize) -> io::Result<Spawned> {
+        let place = &plan.ranks[local_rank];
         let (stdout, stdout_writer) = io::pipe()?;
         let (stderr, stderr_writer) = io::pipe()?;
-        let mut command = Command::new(&self.plan.program);
+        let mut command = Command::new(&plan.program);
         command
-            .args(&self.plan.arguments)
-            .envs(self.plan.variables.iter().cloned())
+            .args(&plan.arguments)
+            .envs(plan.variables.iter().cloned())
             .envs(place.variables.iter().cloned())
             .envs(self.starter.iter().map(|mark| (STARTER_VARIABLE, mark)))
-            .env("RANK", rank.to_string())
-            .env("LOCAL_RANK", rank.to_string())
+            .env("RANK", place.rank.to_string())
+            .env("LOCAL_RANK", local_rank.to_string())
             .stdout(stdout_writer)
             .stderr(stderr_writer);
-        if rank != 0 {
+        if place.rank != 0 {
             command.stdin(Stdio::null());
+        } else if let Some(stdin) = self.stdin.take() {
+            command.stdin(stdin);
         }
         // With an outer torchrun's variables, torch would look for that job's store on our port.
         for (name, _) in env::vars_os() {
@@ -78,25 +66,54 @@ impl<'a> Spawner<'a> {
             }
         }
 
-        let (supervisor, open_files) = (process::getpid(), self.open_files);
-        let affinity = self.plan.binds.then(|| cpus::to_set(&place.cpus));
-        let prepare = move || {
-            process::set_parent_process_death_signal(Some(Signal::KILL))?;
-            if process::getppid() != Some(supervisor) {
-                return Err(rustix::io::Errno::SRCH.into());
-            }
-            let _ = process::setrlimit(Resource::Nofile, open_files);
+        tie_to_this_thread(&mut command, self.open_files);
+        if plan.binds {
+            let set = cpus::to_set(&place.cpus);
             // A sandbox may forbid it, and the rank is then only slower.
-            let _ = affinity.map(|set| sched_setaffinity(None, &set));
-            signals::reset_for_exec();
-            Ok(())
-        };
-        // SAFETY: `prepare` makes only async-signal-safe calls and does not allocate.
-        unsafe { command.pre_exec(prepare) };
+            let bind = move || sched_setaffinity(None, &set).or(Ok(()));
+            // SAFETY: `bind` makes one system call and does not allocate.
+            unsafe { command.pre_exec(bind) };
+        }
         Ok(Spawned {
             pid: Pid::from_child(&command.spawn()?),
             stdout: stdout.into(),
             stderr: stderr.into(),
         })
     }
+}
+
+/// Makes room for `each` descriptors for each of `count` things. Returns the limit as it was.
+pub(super) fn raise_open_files(each: u64, count: usize, things: &str) -> io::Result<Rlimit> {
+    let needed = each * count as u64 + 32;
+    let open_files = process::getrlimit(Resource::Nofile);
+    if let Some(limit) = open_files.maximum.filter(|&limit| limit < needed) {
+        return Err(io::Error::other(format!(
+            "{count} {things} need {needed} open files, but the hard limit is {limit}\n\
+             Raise it (ulimit -Hn), or start fewer {things}."
+        )));
+    }
+    let raised = Rlimit {
+        current: open_files.maximum,
+        ..open_files
+    };
+    // It can be refused where the system's own ceiling is lower; most jobs fit anyway.
+    let _ = process::setrlimit(Resource::Nofile, raised);
+    Ok(open_files)
+}
+
+/// The child will be killed when the calling thread ends. It starts with default signals and with
+/// the user's limit on open files.
+pub(super) fn tie_to_this_thread(command: &mut Command, open_files: Rlimit) {
+    let parent = process::getpid();
+    let prepare = move || {
+        process::set_parent_process_death_signal(Some(Signal::KILL))?;
+        if process::getppid() != Some(parent) {
+            return Err(rustix::io::Errno::SRCH.into());
+        }
+        let _ = process::setrlimit(Resource::Nofile, open_files);
+        signals::reset_for_exec();
+        Ok(())
+    };
+    // SAFETY: `prepare` makes only async-signal-safe calls and does not allocate.
+    unsafe { command.pre_exec(prepare) };
 }

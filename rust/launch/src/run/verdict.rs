@@ -4,9 +4,11 @@ use std::io;
 use std::path::Path;
 
 use rustix::process::{Signal, WaitStatus};
+use serde::{Deserialize, Serialize};
 
 use super::{Plan, signals};
 
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) struct Verdict {
     pub status: u8,
     pub message: String,
@@ -28,6 +30,12 @@ impl Verdict {
         })
     }
 
+    /// The launcher itself failed.
+    pub fn failure(message: impl ToString) -> Self {
+        let message = message.to_string();
+        Self { status: 1, message }
+    }
+
     /// The job did not get to finish after `signal`.
     pub fn cut_short(signal: Signal) -> Self {
         Self {
@@ -43,8 +51,7 @@ impl Verdict {
         let status = match error.raw_os_error() {
             Some(libc::ENOENT) => 127,
             Some(libc::EAGAIN | libc::ENOMEM | libc::EMFILE | libc::ENFILE) => {
-                let message = format!("cannot start rank {rank}: {error}");
-                return Self { status: 1, message };
+                return Self::failure(format!("cannot start rank {rank}: {error}"));
             }
             _ => 126,
         };
@@ -52,7 +59,7 @@ impl Verdict {
             127 => format!("{name}: command not found"),
             _ => format!("{name}: cannot be run: {error}"),
         };
-        let size = plan.ranks.len();
+        let size = plan.size;
         if program.extension().is_some_and(|suffix| suffix == "py") {
             message += &format!("\nName the interpreter: alcoll run -n {size} python {name}");
         } else if status == 127 && program.is_file() {

@@ -145,6 +145,11 @@ fn describe_open_mpi(each: Option<usize>, layout: &Layout, out: &mut Settings) {
             .any(|start| setting.name.starts_with(start))
     });
     flags.extend(for_ranks.map(|setting| format!("-x {}", setting.name)));
+    flags.extend(
+        out.user
+            .get("ALCOLL_SECRET")
+            .map(|_| "-x ALCOLL_SECRET".into()),
+    );
     let reason = "for Open MPI's command line: ranks' cores, and variables for the other hosts";
     out.set("ALCOLL_OPENMPI_FLAGS", flags.join(" "), reason);
 }

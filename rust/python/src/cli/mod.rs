@@ -1,6 +1,7 @@
 //! The bindings behind the command line. Those of `alcoll run` are here.
 
 pub mod hosts;
+pub mod ssh;
 pub mod tuning;
 
 use std::ffi::OsString;

@@ -1,0 +1,119 @@
+"""Starting a job's ranks through ssh. The supervision is in the crate alcoll-launch."""
+
+import argparse
+import json
+import math
+import os
+import shlex
+import shutil
+import signal
+import sys
+
+from alcoll import _native
+from alcoll._cli import forwarding, tuning
+from alcoll._cli.hosts import Layout
+from alcoll._cli.launchers import LauncherError
+
+# No terminal, no prompt, and no master of shared connections, which would outlive the job.
+_OPTIONS = ("-T", "-oBatchMode=yes", "-oConnectTimeout=10", "-oControlMaster=no")
+_AGENT = ("-P", "-m", "alcoll._cli.agent")
+# Python may need these to start and to find alcoll, so they cannot wait for the agent.
+_FOR_PYTHON = ("LD_LIBRARY_PATH", "PYTHONHOME", "PYTHONPATH", "PYTHONUSERBASE")
+# Shows that the login is over, reads those variables up to an empty line, and runs the agent. It
+# has no quote, backslash or "!" that csh or fish would read otherwise within single quotes.
+_BOOTSTRAP = 'echo; while IFS= read -r v && [ -n "$v" ]; do export "$v"; done; exec "$@"'
+
+_TIMEOUT = 7.0
+_LEAST_TIMEOUT = 2.0
+
+
+class SshJob:
+    def __init__(self, layout: Layout, args: argparse.Namespace, command: list[str]) -> None:
+        if max(layout.counts) > _native.MAX_LOCAL_RANKS:
+            raise ValueError(
+                f"a host takes from 1 to {_native.MAX_LOCAL_RANKS} ranks, not {max(layout.counts)}"
+            )
+        self._layout, self._command, self._request = layout, command, tuning.request(args)
+        self._env = forwarding.outside_a_step(forwarding.inherited())
+        self._ssh = _program(args.launcher)
+        self._ports = forwarding.ports(self._env)
+        self._timeout = _timeout()
+        self.forwarded = forwarding.for_ssh(self._env)
+        defaults = {"PYTHONUNBUFFERED": "1", **tuning.job_variables(args)}
+        # What is set for the job, as opposed to inherited.
+        self.variables = {name: value for name, value in defaults.items() if name not in self._env}
+
+    def login(self, host: str) -> list[str]:
+        """The command that starts the agent of another host. It holds nothing of the job's."""
+        remote = shlex.join(["exec", "/bin/sh", "-c", _BOOTSTRAP, "sh", sys.executable, *_AGENT])
+        return [*self._ssh, *_OPTIONS, host, remote]
+
+    def check(self) -> None:
+        if not (self._layout.is_local or shutil.which(self._ssh[0])):
+            raise LauncherError(
+                f"ranks on other hosts need ssh, mpiexec or srun, and {self._ssh[0]!r} was not "
+                "found\nInstall OpenSSH's client, name it in ALCOLL_SSH, or pass --launcher PATH."
+            )
+
+    def run(self) -> int:
+        self.check()
+        # ssh and this host's agent inherit the rest.
+        for name in os.environ.keys() - self._env.keys():
+            del os.environ[name]
+        hosts = []
+        for index, ranks in enumerate(self._layout.ranks):
+            name, is_here = self._layout.hosts[index], index == self._layout.here
+            command = [sys.executable, *_AGENT] if is_here else self.login(name)
+            hosts.append((name, command, is_here, ranks))
+        preamble, description = self._preamble(), self._description()
+        return _native.run_over_ssh(hosts, preamble, description, self._ports, self._timeout)
+
+    def _preamble(self) -> bytes:
+        lines = []
+        for name in filter(self._env.get, _FOR_PYTHON):
+            # The agent starts in another folder.
+            value = os.pathsep.join(map(os.path.abspath, self._env[name].split(os.pathsep)))
+            if "\n" not in value:
+                lines.append(f"{name}={value}\n")
+        return os.fsencode("".join(lines) + "\n")
+
+    def _description(self) -> bytes:
+        """What `agent` reads."""
+        folder = forwarding.working_directory()
+        env = self.forwarded | self.variables | forwarding.secret(self._env) | {"PWD": folder}
+        description = {
+            "command": list(map(_portable, self._command)),
+            "env": {_portable(name): _portable(value) for name, value in env.items()},
+            "request": self._request,
+            "nohup": signal.getsignal(signal.SIGHUP) == signal.SIG_IGN,
+        }
+        return json.dumps(description).encode()
+
+
+def _portable(text: str) -> str:
+    """A character for each byte: the other host's Python may have another encoding."""
+    return os.fsencode(text).decode("latin-1")
+
+
+def _program(wanted: str | None) -> list[str]:
+    if wanted not in (None, "ssh"):
+        return [wanted]
+    text = os.environ.get("ALCOLL_SSH", "")
+    try:
+        return [text] if shutil.which(text) else shlex.split(text) or ["ssh"]
+    except ValueError as error:
+        raise ValueError(f"ALCOLL_SSH={text!r} is not a command: {error}") from None
+
+
+def _timeout() -> float:
+    text = os.environ.get("ALCOLL_SSH_TIMEOUT")
+    try:
+        seconds = float(text or _TIMEOUT)
+    except ValueError:
+        seconds = math.nan
+    if not seconds >= _LEAST_TIMEOUT:
+        raise ValueError(
+            f"ALCOLL_SSH_TIMEOUT must be a number of seconds from {_LEAST_TIMEOUT:g} up, "
+            f"not {text!r}"
+        )
+    return seconds

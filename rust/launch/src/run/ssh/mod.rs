@@ -1,0 +1,73 @@
+//! Ranks on several hosts, with nothing between them but the standard streams of `ssh`.
+//!
+//! ```text
+//! front
+//! └─ supervisor        decides for the whole job, and merges the hosts' output
+//!    └─ ssh            one for each other host; on this host the agent is a plain child
+//!       └─ front
+//!          └─ agent    does what a supervisor does to its own ranks, but on orders
+//!             └─ ranks
+//! ```
+//!
+//! No rank starts until every agent is ready. An agent kills its ranks when its link closes or falls
+//! silent, and the supervisor then takes that host for lost. Neither end ever blocks, and output
+//! moves only against credit, so a slow reader delays no heartbeat and no signal.
+
+mod agent;
+mod connection;
+mod link;
+mod master;
+mod message;
+mod remote;
+mod stdin;
+
+use std::ffi::OsString;
+use std::io;
+use std::time::Duration;
+
+pub use agent::Agent;
+
+use super::front::{self, Role};
+use super::output::Output;
+use super::supervisor;
+
+/// For a login and the start of Python, perhaps from a slow file server.
+const START_TIMEOUT: Duration = Duration::from_secs(60);
+
+/// A job on several hosts.
+#[derive(Clone, Debug)]
+pub struct Job {
+    /// In the order of their first ranks.
+    pub hosts: Vec<Host>,
+    /// What a remote command reads from its stdin before it becomes the agent.
+    pub preamble: Vec<u8>,
+    /// What every agent is to run, in the caller's own encoding: see [`Agent::description`].
+    pub description: Vec<u8>,
+    /// The first and last port for `MASTER_PORT`, if not every port will do.
+    pub ports: Option<(u16, u16)>,
+    /// How long a link may be silent.
+    pub timeout: Duration,
+}
+
+/// One host of a [`Job`].
+#[derive(Clone, Debug)]
+pub struct Host {
+    /// As the user wrote it.
+    pub name: String,
+    /// Starts its agent.
+    pub command: Vec<OsString>,
+    /// Whether `command` does so directly, on this host.
+    pub is_here: bool,
+    /// Its ranks, in ascending order.
+    pub ranks: Vec<usize>,
+}
+
+/// Runs the job to its end and returns its exit status. Like [`crate::run`], it forks and takes
+/// over signals.
+pub fn run(job: &Job) -> io::Result<u8> {
+    front::run(Role::SeveralHosts, |front| {
+        let mut output = Output::new()?;
+        let ranks = remote::RemoteRanks::new(job, &mut output)?;
+        supervisor::run(ranks, output, front)
+    })
+}
