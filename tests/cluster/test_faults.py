@@ -48,7 +48,8 @@ def test_a_rank_killed_on_the_other_host_ends_an_mpi_job(cluster, mpi):
 
 
 @pytest.mark.parametrize("victim", [0, 3], ids=["the listener", "no leader"])
-def test_without_mpi_every_survivor_names_a_killed_rank(cluster, victim):
+@pytest.mark.parametrize("backend", ["tcp", "oneccl"])
+def test_without_mpi_every_survivor_names_a_killed_rank(cluster, victim, backend):
     def main(rank):
         survivors = set(range(4)) - {victim}
         x = np.ones(LARGE, np.float32)
@@ -62,8 +63,9 @@ def test_without_mpi_every_survivor_names_a_killed_rank(cluster, victim):
             alcoll.allreduce(x)
         together("raised", survivors)
 
-    need_plugins("oneccl")
-    cluster.run(by_hand, "0011", main, statuses={victim: KILLED})
+    if backend == "oneccl":
+        need_plugins("oneccl")
+    cluster.run(by_hand, "0011", main, {"ALCOLL_BACKEND": backend}, statuses={victim: KILLED})
 
 
 @pytest.mark.parametrize("launcher", ["openmpi", by_hand])
@@ -81,8 +83,6 @@ def test_a_cut_link_ends_in_a_timeout(cluster, launcher):
             post(f"outcome{rank}", traceback.format_exc())
         idle()
 
-    if launcher is by_hand:
-        need_plugins("oneccl")
     job = cluster.start(launcher, "0011", main)
     job.posted(*(f"running{rank}" for rank in range(4)))
     cluster.network.cut(job.hosts[1])

@@ -15,7 +15,15 @@ import alcoll
 
 pytestmark = pytest.mark.slow
 
-launchers = pytest.mark.parametrize("launcher", ["openmpi", "mpich", by_hand])
+LIBRARIES = ["openmpi", "mpich", "oneccl"]
+
+
+def run(cluster, launcher, main):
+    if launcher in ("tcp", "oneccl"):
+        need_plugins(*{launcher} - {"tcp"})
+        cluster.run(by_hand, "0011", main, {"ALCOLL_BACKEND": launcher})
+    else:
+        cluster.run(launcher, "0011", main)
 
 
 @contextlib.contextmanager
@@ -31,7 +39,7 @@ def make(call):
     (world.dup() if call == "dup" else world.split(0, -world.rank())).barrier()
 
 
-@launchers
+@pytest.mark.parametrize("launcher", [*LIBRARIES, "tcp"])
 @pytest.mark.parametrize(("victim", "call"), [(0, "dup"), (3, "split")])
 def test_ctrl_c_while_a_peer_is_late(cluster, launcher, victim, call):
     def main(rank):
@@ -53,12 +61,11 @@ def test_ctrl_c_while_a_peer_is_late(cluster, launcher, victim, call):
                 make(call)
         together("over", range(4))
 
-    if launcher is by_hand:
-        need_plugins("oneccl")
-    cluster.run(launcher, "0011", main)
+    run(cluster, launcher, main)
 
 
-@launchers
+# A communicator on tcp needs none.
+@pytest.mark.parametrize("launcher", LIBRARIES)
 @pytest.mark.parametrize(("victim", "call"), [(2, "dup"), (1, "split")])
 def test_lack_of_descriptors(cluster, launcher, victim, call):
     def main(rank):
@@ -74,6 +81,4 @@ def test_lack_of_descriptors(cluster, launcher, victim, call):
                 make(call)
         together("over", range(4))
 
-    if launcher is by_hand:
-        need_plugins("oneccl")
-    cluster.run(launcher, "0011", main)
+    run(cluster, launcher, main)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from cluster.rank import LARGE, check_calls, check_place, check_splits, check_traffic
 from cluster.spread import as_srun, by_hand
-from faults.rank import raises, read, until
+from faults.rank import read, until
 from harness.installed import Copy, need_plugins
 from harness.marks import needs
 from launch.steps import post, wait_for
@@ -19,10 +19,15 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize(
-    ("launcher", "layout"),
-    [pytest.param("torchrun", "001", marks=needs("torch")), (by_hand, "10201"), (as_srun, "0100")],
+    ("launcher", "layout", "backend"),
+    [
+        pytest.param("torchrun", "001", "auto", marks=needs("torch")),
+        (by_hand, "10201", "auto"),
+        (as_srun, "0100", "auto"),
+        (by_hand, "0100", "oneccl"),
+    ],
 )
-def test_oneccl_carries_host_tensors(cluster, launcher, layout):
+def test_host_tensors_cross_hosts(cluster, launcher, layout, backend):
     def main(rank):
         alcoll.init()
         check_place(layout, rank)
@@ -33,30 +38,36 @@ def test_oneccl_carries_host_tensors(cluster, launcher, layout):
         alcoll.shutdown()
         alcoll.init()
         check_calls(alcoll.world())
-        assert "libccl" in read("/proc/self/maps")
+        assert ("libccl" in read("/proc/self/maps")) == (backend == "oneccl")
 
-    need_plugins("oneccl")
-    assert "hierarchical" in cluster.run(launcher, layout, main)
+    if backend == "oneccl":
+        need_plugins("oneccl")
+    output = cluster.run(launcher, layout, main, {"ALCOLL_BACKEND": backend})
+    assert f"{backend.replace('auto', 'tcp')} between" in output
 
 
-def test_without_oneccl_host_tensors_say_what_to_install(cluster, tmp_path):
+@needs("torch")
+def test_a_build_with_no_plugin_serves_torch_distributed(cluster, tmp_path):
     def main(rank):
-        alcoll.barrier()
-        for call in (alcoll.allreduce, alcoll.broadcast, alcoll.allgather, alcoll.alltoall):
-            with raises(alcoll.BackendError, "oneCCL", "MPI", "nstall"):
-                call(np.ones(4))
-        check_splits("001", lambda part: part.barrier())
-        # One host needs no library.
-        with alcoll.world().split(rank // 2) as host:
-            check_calls(host)
-        alcoll.barrier()
+        import torch
+        import torch.distributed as dist
+
+        dist.init_process_group("alcoll")
+        objects, metric = [{"from": rank}], torch.tensor([rank + 1.0])
+        dist.broadcast_object_list(objects, src=1)
+        dist.all_reduce(metric)
+        assert (objects, metric.item()) == ([{"from": 1}], 3)
+        assert alcoll.allgather_object(rank) == [0, 1] and alcoll.allreduce(0.5) == 1
+        assert alcoll.build_info()["plugins"] == []
+        dist.destroy_process_group()
 
     copy = Copy(tmp_path / "copy")
     cluster.jobs.env["PYTHONPATH"] = os.fspath(copy.folder)
-    cluster.run(by_hand, "001", main)
+    cluster.run("torchrun", "01", main)
 
 
-def test_a_rank_that_only_sends_cannot_run_far_ahead(cluster):
+@pytest.mark.parametrize("backend", ["tcp", "oneccl"])
+def test_a_rank_that_only_sends_cannot_run_far_ahead(cluster, backend):
     def main(rank):
         alcoll.barrier()
         # The one row goes to rank 0, which reads all that rank 1 sends while it waits for rank 2.
@@ -64,7 +75,7 @@ def test_a_rank_that_only_sends_cannot_run_far_ahead(cluster):
         before = received()
         if rank == 0:
             first = alcoll.reduce_scatter(row, async_op=True)
-            until(lambda: received() - before > 2 << 20)
+            until(lambda: received() - before > 1 << 20)
             time.sleep(0.5)
             assert received() - before < 20 << 20
             post("measured")
@@ -74,5 +85,6 @@ def test_a_rank_that_only_sends_cannot_run_far_ahead(cluster):
         for _ in range(rank == 0, 64):
             assert (alcoll.reduce_scatter(row) == 3).all()
 
-    need_plugins("oneccl")
-    cluster.run(by_hand, "012", main, {"ALCOLL_CHECK": "off"})
+    if backend == "oneccl":
+        need_plugins("oneccl")
+    cluster.run(by_hand, "012", main, {"ALCOLL_CHECK": "off", "ALCOLL_BACKEND": backend})

@@ -113,7 +113,7 @@ def on_usm(route, **more):
     return Backend(env, producer=producer, **more)
 
 
-def on_hosts(launcher, layout):
+def on_hosts(launcher, layout, backend="mpi"):
     """Made-up hosts with TCP between them, under an MPI's launcher or started by "hand"."""
 
     def setup():
@@ -121,10 +121,10 @@ def on_hosts(launcher, layout):
         return {}
 
     return Backend(
-        {"ALCOLL_BACKEND": "oneccl" if launcher == "hand" else "mpi", "HARNESS_LAYOUT": layout},
+        {"ALCOLL_BACKEND": backend, "HARNESS_LAYOUT": layout},
         launcher=lambda _: [sys.executable, "-m", "cluster.spread", launcher, layout],
         logs="hierarchical",
-        needs="oneccl" if launcher == "hand" else launcher,
+        needs={"mpi": launcher, "oneccl": "oneccl"}.get(backend),
         fewest=len(layout),
         most=len(layout),
         repeats=True,
@@ -143,6 +143,7 @@ BACKENDS = {
         logs="direct reads are denied",
         bulk_only=(2, 3, 7),
     ),
+    "tcp": Backend({"ALCOLL_BACKEND": "tcp"}, logs="backend tcp", fewest=2),
     "openmpi": mpi(
         "openmpi",
         ["--allow-run-as-root", "--oversubscribe", "--bind-to", "none"],
@@ -167,7 +168,8 @@ BACKENDS = {
     "usm-transfer": on_usm("host-transfer", fewest=2, repeats=True),
     "hosts-2x2": on_hosts("openmpi", "0011"),
     "hosts-3+1": on_hosts("mpich", "0100"),
-    "hosts-ccl": on_hosts("hand", "010"),
+    "hosts-ccl": on_hosts("hand", "010", "oneccl"),
+    "hosts-tcp": on_hosts("hand", "0101", "auto"),
 }
 
 SELECTED = list(BACKENDS)

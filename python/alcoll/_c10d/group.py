@@ -101,9 +101,6 @@ class ProcessGroup(Calls, c10d.ProcessGroup):
         ):
             self._always_dispatch()
         self._devices = [torch.device(kind) for kind in DEVICES]
-        if not Groups.carries_host_data(state.comm):
-            # torch then takes objects through the accelerator, as it does for NCCL.
-            self._devices = [torch.device("xpu" if torch.xpu.is_available() else "cuda")]
         self._backend: Any = None
         if _HAS_BACKEND:
             self._backend = Backend(state, may_split=True)

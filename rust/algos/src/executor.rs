@@ -1,19 +1,13 @@
-//! Runs the portable schedules over a backend's transport.
-//!
-//! Data passes through a window of bounded size. Partial results stay in accumulator form from
-//! the first rank to the last, so 16-bit floats round once and `avg` cannot overflow on the way.
+//! Runs the schedule that a call names, over the backend's messages.
 
-use std::ops::Range;
-
-use crate::schedule::{Merge, Round, plan};
-use alcoll_core::Endpoint;
-use alcoll_core::reduce::Kernel;
 use alcoll_core::{
-    Block, Buffer, CallSignature, Envelope, Error, Op, Result, Schedules, TAG_LIMIT, Work, bail,
-    poll,
+    Block, Buffer, CallSignature, Endpoint, Envelope, Error, Op, Result, Schedules, TAG_LIMIT,
+    Work, bail, poll,
 };
 
-const WINDOW: usize = 1 << 20;
+use crate::schedule::plan;
+use crate::window::{Carrier, Reduction, WINDOW, run};
+
 /// How far a broadcast's root may get ahead. Some transports never make a sender wait, and keep what
 /// it sends in the receiver's memory.
 const LEAD: usize = 16 * WINDOW;
@@ -54,38 +48,16 @@ async fn allreduce(
 ) -> Result<()> {
     let algorithm = signature.call().algorithm.expect("the call names one");
     at.backend.barrier(signature).await?;
-    for group in input.pieces().chunk_by(|a, b| a.dtype == b.dtype) {
-        let (first, last) = (&group[0], &group[group.len() - 1]);
-        let kernel = Kernel::new(first.dtype, op).expect("the op was checked");
-        let (size, wide) = (first.dtype.size(), kernel.wide_size());
-        let (begin, end) = (first.offset, last.offset + last.len);
-        let step = (WINDOW / wide * size).min(end - begin);
-        let (work, scratch) = (
-            Block::new(step / size * wide)?,
-            Block::new(step / size * wide)?,
-        );
-        let window = Window {
-            at,
-            work: &work,
-            unit: wide,
-            reduction: Some((kernel, &scratch)),
-        };
-        for start in (begin..end).step_by(step) {
-            let range = start..end.min(start + step);
-            let slot = |offset: usize| work.data().wrapping_add((offset - start) / size * wide);
-            for (_, piece) in input.within(range.clone()) {
-                // SAFETY: the window holds an accumulator for each element of the range.
-                unsafe { kernel.widen(piece.data, slot(piece.offset), piece.len / size) };
-            }
-            window
-                .run(&plan(algorithm, at.rank, at.size, 0, range.len() / size))
-                .await?;
-            for (_, piece) in output.within(range) {
-                // SAFETY: as above; the output has the input's pieces.
-                unsafe { kernel.narrow(slot(piece.offset), piece.data, piece.len / size, at.size) };
-            }
-            poll::pause().await;
-        }
+    let reduction = Reduction {
+        algorithm,
+        op,
+        rank: at.rank,
+        size: at.size,
+    };
+    let mut scratch = None;
+    for window in reduction.windows(input) {
+        (reduction.run(&at, (input, window), (output, 0), &mut scratch)).await?;
+        poll::pause().await;
     }
     Ok(())
 }
@@ -100,12 +72,6 @@ async fn broadcast(
     let algorithm = signature.call().algorithm.expect("the call names one");
     at.backend.barrier(signature).await?;
     let work = Block::new(output.len().min(WINDOW))?;
-    let window = Window {
-        at,
-        work: &work,
-        unit: 1,
-        reduction: None,
-    };
     for start in (0..output.len()).step_by(WINDOW) {
         let range = start..output.len().min(start + WINDOW);
         if start > 0 && start.is_multiple_of(LEAD) {
@@ -115,9 +81,8 @@ async fn broadcast(
             // SAFETY: the window is our own memory, and no shorter than the range.
             unsafe { input.read(range.clone(), work.data()) };
         }
-        window
-            .run(&plan(algorithm, at.rank, at.size, root, range.len()))
-            .await?;
+        let rounds = plan(algorithm, at.rank, at.size, root, range.len());
+        run(&at, &rounds, &work, None).await?;
         if at.rank != root {
             // SAFETY: as above, and the schedule has filled it.
             unsafe { output.write(range, work.data()) };
@@ -130,69 +95,13 @@ async fn broadcast(
     Ok(())
 }
 
-struct Window<'a> {
-    at: Endpoint<'a>,
-    work: &'a Block,
-    /// Bytes per element of the schedule.
-    unit: usize,
-    /// With the space where operands arrive.
-    reduction: Option<(Kernel, &'a Block)>,
-}
-
-impl Window<'_> {
-    fn part(&self, block: &Block, elements: &Range<usize>) -> Buffer {
-        // SAFETY: both blocks outlive the round that uses the buffer.
-        unsafe { Buffer::of_block(block, elements.start * self.unit..elements.end * self.unit) }
-    }
-
-    async fn run(&self, rounds: &[Round]) -> Result<()> {
-        for round in rounds {
-            let sends: Vec<_> = round
-                .sends
-                .iter()
-                .map(|send| (send.to, self.part(self.work, &send.range)))
-                .collect();
-            let mut used = 0;
-            let receives: Vec<_> = (round.receives.iter())
-                .map(|receive| {
-                    match self
-                        .reduction
-                        .filter(|_| !matches!(receive.merge, Merge::Copy))
-                    {
-                        None => (receive.from, self.part(self.work, &receive.range)),
-                        Some((_, scratch)) => {
-                            used += receive.range.len();
-                            (
-                                receive.from,
-                                self.part(scratch, &(used - receive.range.len()..used)),
-                            )
-                        }
-                    }
-                })
-                .collect();
-            self.transfer(&sends, &receives).await?;
-            for (receive, (_, arrived)) in round.receives.iter().zip(&receives) {
-                let ours = self.part(self.work, &receive.range).pieces()[0].data;
-                let theirs = arrived.pieces()[0].data;
-                let (kernel, left, right) = match (self.reduction, &receive.merge) {
-                    (Some((kernel, _)), Merge::ReduceOursFirst) => (kernel, ours, theirs),
-                    (Some((kernel, _)), Merge::ReduceTheirsFirst) => (kernel, theirs, ours),
-                    _ => continue,
-                };
-                // SAFETY: both operands hold that many accumulators.
-                unsafe { kernel.combine(left, right, ours, receive.range.len()) };
-            }
-        }
-        Ok(())
-    }
-
-    /// Moves a round's messages: different peers together, and one peer's in order.
+impl Carrier for Endpoint<'_> {
     async fn transfer(
         &self,
         sends: &[(usize, Buffer)],
         receives: &[(usize, Buffer)],
     ) -> Result<()> {
-        let transport = self.at.backend.messages();
+        let transport = self.backend.messages();
         let envelope = |data: &Buffer| Envelope {
             tag: TAG_LIMIT,
             bytes: data.len() as u64,

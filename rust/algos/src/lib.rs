@@ -4,6 +4,8 @@
 mod executor;
 mod hierarchy;
 pub mod schedule;
+mod window;
 
 pub use executor::Executor;
 pub use hierarchy::{ClusterStartup, LocalStarter, host_label};
+pub use window::{Carrier, Reduction};

@@ -5,15 +5,32 @@
 //! along, and becomes 0 wherever two differ. Empty notes take no bytes.
 
 use alcoll_core::{CallSignature, Error, ErrorKind, Result, bail, poll};
+use smallvec::{SmallVec, smallvec};
 
 use crate::frame::{self, Garbled, Kind};
 use crate::member::Member;
 use crate::membership::distances;
 
 /// The notes that are not empty, each behind its rank and its length, nearest rank first.
+#[derive(Default)]
 pub struct Notes(Vec<u8>);
 
+/// A rank and a length.
+const HEAD: usize = 8;
+
 impl Notes {
+    /// The note that `write` appends, with room for those that are `expected` to join it.
+    pub fn of(rank: usize, expected: usize, write: impl FnOnce(&mut Vec<u8>)) -> Self {
+        let mut bytes = Vec::with_capacity(expected + 8 * HEAD);
+        bytes.extend([0; HEAD]);
+        write(&mut bytes);
+        let len = bytes.len() - HEAD;
+        let head = [rank as u32, len as u32].map(u32::to_le_bytes);
+        bytes[..HEAD].copy_from_slice(head.as_flattened());
+        bytes.truncate(if len == 0 { 0 } else { HEAD + len });
+        Self(bytes)
+    }
+
     /// Takes the first note off `packed`.
     fn next<'a>(packed: &mut &'a [u8]) -> Result<(usize, &'a [u8]), Garbled> {
         let rank = u32::from_le_bytes(frame::take(packed)?) as usize;
@@ -30,8 +47,8 @@ impl Notes {
         &self.0[..len]
     }
 
-    pub fn by_rank(&self, size: usize) -> Vec<&[u8]> {
-        let (mut notes, mut rest) = (vec![&[][..]; size], &self.0[..]);
+    pub fn by_rank(&self, size: usize) -> SmallVec<[&[u8]; 8]> {
+        let (mut notes, mut rest): (SmallVec<_>, _) = (smallvec![&[][..]; size], &self.0[..]);
         while let Ok((rank, note)) = Self::next(&mut rest) {
             notes
                 .get_mut(rank)
@@ -44,14 +61,9 @@ impl Notes {
 
 impl Member {
     /// Tells whether all ranks have passed this `word`, which must not be 0 for that.
-    pub async fn allgather(&self, mut word: u64, note: &[u8]) -> Result<(bool, Notes)> {
+    pub async fn allgather(&self, mut word: u64, mut notes: Notes) -> Result<(bool, Notes)> {
         let (rank, size) = (self.rank, self.size());
-        let mut notes = Notes(Vec::new());
         let mut unsent = Vec::new();
-        if !note.is_empty() {
-            let head = [rank as u32, note.len() as u32].map(u32::to_le_bytes);
-            notes.0 = [head.as_flattened(), note].concat();
-        }
         for (round, distance) in distances(size).enumerate() {
             // In the last round the receiver has the farther ones already.
             let news = notes.prefix(|of| (rank + size - of % size) % size < size - distance);
@@ -93,7 +105,7 @@ impl Member {
     }
 
     /// Compares the signatures. If they differ, every rank gets the same mismatch.
-    pub async fn agree(&self, signature: &CallSignature<'_>, note: &[u8]) -> Result<Notes> {
+    pub async fn agree(&self, signature: &CallSignature<'_>, own: Notes) -> Result<Notes> {
         signature.comparing();
         let is_rejected = signature.fingerprint == CallSignature::REJECTED;
         if is_rejected {
@@ -103,12 +115,15 @@ impl Member {
             let text = format!("{mismatch} That rank has left since.");
             self.with(|group, _| group.rejection = Some(Error::new(ErrorKind::Mismatch, text)));
         }
-        let (is_agreed, notes) = self.allgather(signature.fingerprint, note).await?;
+        let (is_agreed, notes) = self.allgather(signature.fingerprint, own).await?;
         if is_agreed {
             signature.agreed();
             return Ok(notes);
         }
-        let (_, sides) = Box::pin(self.allgather(0, signature.describe().as_bytes())).await?;
+        let own = Notes::of(self.rank, 0, |note| {
+            note.extend(signature.describe().bytes())
+        });
+        let (_, sides) = Box::pin(self.allgather(0, own)).await?;
         self.with(|group, _| group.rejection = None);
         let sides = sides.by_rank(self.size()).into_iter();
         Err(signature.mismatch(

@@ -4,10 +4,13 @@ use std::sync::Arc;
 
 use alcoll_core::{
     Backend, Buffer, CallSignature, Doorbell, Error, Messages, Op, Peers, PerRank, PollingDoorbell,
-    Properties, Receiver, Result, Sends, Startup, Work, bail, mix_text, no_data_plane,
+    Properties, Receiver, Result, Sends, Startup, Work, bail, mix_text,
 };
+use smallvec::SmallVec;
 
+use crate::agreement::Notes;
 use crate::collectives::{Collectives, Connector, Exchange};
+use crate::inline::Offer;
 use crate::member::Member;
 use crate::messages::Messenger;
 use crate::plane::{Plane, WORLD};
@@ -17,7 +20,7 @@ use crate::transport::{Lingering, Transport, TransportStartup};
 pub struct ControlStartup {
     /// What the control plane runs over.
     pub transport: Arc<dyn TransportStartup>,
-    /// What moves host tensors. With none, the backend still has all that a device's library needs.
+    /// What moves host tensors, unless that is the [transport's own](Transport::connector).
     pub data: Option<Arc<dyn Connector>>,
     /// This process's number in the world.
     pub rank: usize,
@@ -30,11 +33,14 @@ pub struct ControlStartup {
 impl Startup for ControlStartup {
     fn connect(&self) -> Work<'_, Box<dyn Backend>> {
         Box::pin(async {
-            let plane = Arc::new(Plane::new(self.transport.connect().await?));
+            let transport = self.transport.connect().await?;
+            let data = self.data.clone().or_else(|| transport.connector());
+            let data = data.expect("the registry pairs a transport with a data backend");
+            let plane = Arc::new(Plane::new(transport));
             let all: Vec<_> = (0..self.size).collect();
             let member = Member::open(plane.clone(), WORLD, self.rank, all[..].into());
             self.transport.linger(plane);
-            Controlled::connect(member, &all, self.data.as_deref(), self.checks).await
+            Controlled::connect(member, &all, &*data, self.checks).await
         })
     }
 
@@ -58,6 +64,7 @@ pub fn decline(transport: Box<dyn Transport>, rank: usize, size: usize) -> Arc<d
 struct Controlled {
     messenger: Messenger,
     checks: bool,
+    inline_limit: usize,
 }
 
 impl Controlled {
@@ -65,25 +72,20 @@ impl Controlled {
     async fn connect(
         member: Member,
         members: &[usize],
-        connector: Option<&dyn Connector>,
+        connector: &dyn Connector,
         checks: bool,
     ) -> Result<Box<dyn Backend>> {
         let connect = async {
-            let note = connector
-                .map(|it| it.introduce(member.rank))
-                .transpose()?
-                .unwrap_or_default();
+            let note = connector.introduce(member.rank)?;
+            let own = Notes::of(member.rank, 0, |bytes| bytes.extend(note));
             let settings = mix_text(checks.into(), env!("CARGO_PKG_VERSION")).max(1);
-            let (is_agreed, notes) = member.collective(member.allgather(settings, &note)).await?;
+            let (is_agreed, notes) = member.collective(member.allgather(settings, own)).await?;
             if !is_agreed {
                 bail!(
                     Backend,
                     "ranks differ in ALCOLL_CHECK or in their version of alcoll. Make both the same on every rank."
                 );
             }
-            let Some(connector) = connector else {
-                return Ok(None);
-            };
             // A rank that has given up meanwhile would leave this one stuck in the library.
             let gone = member
                 .pumped(|state| Ok(state.group(member.id).0.membership.obstacle(2, false)))?;
@@ -94,17 +96,25 @@ impl Controlled {
                     .blame(None, connector.connect(members, member.rank, &notes).await)
                     .await
             };
-            member.collective(made).await.map(Some)
+            member.collective(made).await
         };
         let data = connect
             .await
             .inspect_err(|error| member.leave(Some(error), None))?;
-        let messenger = Messenger { member, data };
-        Ok(Box::new(Self { messenger, checks }))
+        Ok(Box::new(Self {
+            inline_limit: data.inline_limit(),
+            messenger: Messenger { member, data },
+            checks,
+        }))
     }
 
     fn member(&self) -> &Member {
         &self.messenger.member
+    }
+
+    /// Whether that many bytes from each rank travel with the signatures.
+    fn is_inline(&self, bytes: usize) -> bool {
+        (1..=self.inline_limit / (self.member().size() - 1).max(1)).contains(&bytes)
     }
 
     /// A collective that is compared first, where that is asked for.
@@ -114,16 +124,14 @@ impl Controlled {
         work: impl FnOnce(&'a dyn Collectives) -> Work<'a> + Send + 'a,
     ) -> Work<'a> {
         Box::pin(self.member().collective(async move {
-            let data = self.messenger.data.as_deref().ok_or_else(no_data_plane)?;
+            let data = &*self.messenger.data;
             if self.checks && !signature.is_compared() {
-                self.member().agree(signature, &[]).await?;
+                self.member().agree(signature, Notes::default()).await?;
             }
             self.member().blame(None, work(data).await).await
         }))
     }
 
-    /// Each note ends in a word with the most that its rank sends to another, and whether that is one
-    /// piece for all.
     async fn swap(
         &self,
         signature: &CallSignature<'_>,
@@ -132,44 +140,41 @@ impl Controlled {
         receiver: &mut dyn Receiver,
     ) -> Result<()> {
         let (member, size) = (self.member(), self.member().size());
-        let longest = (0..size)
-            .filter_map(|rank| sends.to(rank))
-            .map(Buffer::len)
-            .max();
-        let is_simple = matches!(sends, Sends::ToAll(data) if data.pieces().len() == 1);
-        let word = longest.unwrap_or(0) << 1 | usize::from(is_simple);
-        let notes = member
-            .agree(signature, &[note, &word.to_le_bytes()].concat())
-            .await?;
-        let (mut notes, mut longest, mut is_allgather) = (notes.by_rank(size), 0, true);
-        for note in &mut notes {
-            let (rest, word) = note.split_last_chunk().expect("each ends in a word");
-            let word = usize::from_le_bytes(*word);
-            (*note, longest, is_allgather) =
-                (rest, longest.max(word >> 1), is_allgather && word & 1 == 1);
-        }
+        let own = Notes::of(member.rank, note.len() + 64, |bytes| {
+            bytes.extend(note);
+            Offer::write(sends, size, self.inline_limit / (size - 1).max(1), bytes);
+        });
+        let notes = member.agree(signature, own).await?;
+        let mut notes = notes.by_rank(size);
+        let offers = (notes.iter_mut().enumerate())
+            .map(|(rank, note)| Offer::read(note, size).or_else(|garbled| garbled.by(rank)))
+            .collect::<Result<SmallVec<[_; 4]>>>()?;
         let mut places: PerRank = notes.iter().map(|_| Buffer::default()).collect();
         receiver.place(&notes, &mut places)?;
-        if longest == 0 {
-            return Ok(());
+        if offers.iter().all(Offer::is_inline) {
+            return (0..size).try_for_each(|from| {
+                let delivered = offers[from].deliver(member.rank, &places[from]);
+                delivered.or_else(|garbled| garbled.by(from))
+            });
         }
-        let data = self.messenger.data.as_deref().ok_or_else(no_data_plane)?;
         let exchange = Exchange {
             sends,
             places: &places,
-            longest,
-            is_allgather,
+            longest: offers.iter().map(|offer| offer.longest).max().unwrap_or(0),
+            is_to_all: offers.iter().all(Offer::is_to_all),
+            is_allgather: offers.iter().all(Offer::is_one_piece),
         };
-        member.blame(None, data.exchange(exchange).await).await
+        member
+            .blame(None, self.messenger.data.exchange(exchange).await)
+            .await
     }
 }
 
 impl Backend for Controlled {
     fn properties(&self) -> Properties {
-        let data = self.messenger.data.as_ref();
         Properties {
-            name: data.map_or("control", |data| data.name()),
-            carries_data: data.is_some(),
+            name: self.messenger.data.name(),
+            inline_limit: self.inline_limit,
             compares: self.checks,
             allows_progress_thread: self.member().plane.properties.allows_progress_thread,
         }
@@ -196,7 +201,10 @@ impl Backend for Controlled {
                     signature.describe_call()
                 );
             }
-            self.member().agree(signature, &[]).await.map(drop)
+            self.member()
+                .agree(signature, Notes::default())
+                .await
+                .map(drop)
         }))
     }
 
@@ -208,6 +216,11 @@ impl Backend for Controlled {
         op: Op,
         root: Option<usize>,
     ) -> Work<'a> {
+        if self.is_inline(input.len()) {
+            let (member, inputs) = (self.member(), std::slice::from_ref(input));
+            let work = member.reduce_inline(signature, inputs, (output, 0), op);
+            return Box::pin(member.collective(work));
+        }
         self.checked(signature, move |data| data.reduce(input, output, op, root))
     }
 
@@ -218,6 +231,14 @@ impl Backend for Controlled {
         output: &'a Buffer,
         op: Op,
     ) -> Work<'a> {
+        let (member, len) = (self.member(), |all: &[Buffer]| {
+            all.iter().map(Buffer::len).sum()
+        });
+        if self.is_inline(len(inputs)) {
+            let start = len(&inputs[..member.rank]);
+            let work = member.reduce_inline(signature, inputs, (output, start), op);
+            return Box::pin(member.collective(work));
+        }
         self.checked(signature, move |data| {
             data.reduce_scatter(inputs, output, op)
         })
@@ -230,6 +251,16 @@ impl Backend for Controlled {
         output: &'a Buffer,
         root: usize,
     ) -> Work<'a> {
+        // With nothing to compare, the root need not hear from anybody.
+        if self.checks
+            && !signature.is_compared()
+            && (1..=self.inline_limit).contains(&output.len())
+        {
+            let member = self.member();
+            return Box::pin(
+                member.collective(member.broadcast_inline(signature, input, output, root)),
+            );
+        }
         self.checked(signature, move |data| {
             if self.member().rank != root {
                 return data.broadcast(output, root);
@@ -272,11 +303,7 @@ impl Backend for Controlled {
                 rank.expect("only members split"),
                 world_ranks,
             );
-            let connector = self
-                .messenger
-                .data
-                .as_deref()
-                .map(|data| data as &dyn Connector);
+            let connector: &dyn Connector = &*self.messenger.data;
             let made = Self::connect(member, members, connector, self.checks).await?;
             parent.with(|group, _| group.unfinished -= 1);
             Ok(made)
@@ -284,17 +311,12 @@ impl Backend for Controlled {
     }
 
     fn doorbell(&self) -> Arc<dyn Doorbell> {
-        let of_data = self.messenger.data.as_ref().map(|data| data.yielding());
-        let yielding = self
-            .member()
-            .plane
-            .properties
-            .yielding
-            .max(of_data.unwrap_or_default());
+        let of_data = self.messenger.data.yielding();
+        let yielding = self.member().plane.properties.yielding.max(of_data);
         Arc::new(PollingDoorbell { yielding })
     }
 
     fn leave(&self, failure: Option<&Error>) {
-        self.member().leave(failure, self.messenger.data.as_ref());
+        self.member().leave(failure, Some(&self.messenger.data));
     }
 }

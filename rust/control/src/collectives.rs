@@ -33,6 +33,11 @@ pub trait Collectives: Connector {
     /// How long a waiter keeps polling before it naps.
     fn yielding(&self) -> Duration;
 
+    /// See [`Properties::inline_limit`](alcoll_core::Properties::inline_limit).
+    fn inline_limit(&self) -> usize {
+        0
+    }
+
     /// As [`Backend::reduce`](alcoll_core::Backend::reduce).
     fn reduce<'a>(
         &'a self,
@@ -85,7 +90,9 @@ pub struct Exchange<'a> {
     pub places: &'a [Buffer],
     /// The most bytes that any rank sends to any other.
     pub longest: usize,
-    /// Whether every rank sends one piece, the same to all.
+    /// Whether every rank sends the same to all.
+    pub is_to_all: bool,
+    /// Whether that is one piece on every rank, too.
     pub is_allgather: bool,
 }
 
@@ -93,4 +100,9 @@ pub struct Exchange<'a> {
 pub trait Transfer: Send {
     /// Advances it, and tells whether it has ended.
     fn test(&mut self) -> Result<bool>;
+
+    /// Whether the last test moved any of it, if that is known.
+    fn has_moved(&self) -> bool {
+        false
+    }
 }

@@ -3,6 +3,7 @@
 //! | Question | Module |
 //! |---|---|
 //! | Did all ranks make the same call, and with which sizes? | `agreement` |
+//! | What is the result of a call so small that its data came along? | `inline` |
 //! | Who is late, has left or is lost? | `membership` |
 //! | Which receive takes this message? | `matcher` |
 //! | Is anything of a closed communicator still on its way? | `closing` |
@@ -17,6 +18,7 @@ mod closing;
 mod collectives;
 mod frame;
 mod group;
+mod inline;
 mod matcher;
 mod member;
 mod membership;

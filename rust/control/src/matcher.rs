@@ -142,7 +142,7 @@ impl Matcher {
         from: usize,
         expected: &Envelope,
         into: &Buffer,
-        data: Option<&dyn Collectives>,
+        data: &dyn Collectives,
     ) -> Result<Option<(Envelope, Landing)>> {
         let Some(source) = self.sources.get_mut(&from) else {
             return Ok(None);
@@ -154,20 +154,18 @@ impl Matcher {
             None => (None, u64::MAX),
         };
         let mut direct = None;
-        if let Some(data) = data {
-            while source.begun < number && !source.announced.is_empty() {
-                self.fetched_bytes += source.fetch(from, data)?;
+        while source.begun < number && !source.announced.is_empty() {
+            self.fetched_bytes += source.fetch(from, data)?;
+        }
+        source.advance()?;
+        match (envelope.filter(|_| source.begun == number), into.pieces()) {
+            (Some(envelope), [piece]) if envelope.fits(expected) => {
+                // SAFETY: the piece has the body's length; the rest is passed on from the caller.
+                direct = Some(unsafe { data.begin_receive(from, piece.data, piece.len) }?);
+                source.pass();
             }
-            source.advance()?;
-            match (envelope.filter(|_| source.begun == number), into.pieces()) {
-                (Some(envelope), [piece]) if envelope.fits(expected) => {
-                    // SAFETY: the piece has the body's length; the rest is passed on from the caller.
-                    direct = Some(unsafe { data.begin_receive(from, piece.data, piece.len) }?);
-                    source.pass();
-                }
-                (Some(_), _) => self.fetched_bytes += source.fetch(from, data)?,
-                (None, _) => (),
-            }
+            (Some(_), _) => self.fetched_bytes += source.fetch(from, data)?,
+            (None, _) => (),
         }
         Ok(source
             .unexpected

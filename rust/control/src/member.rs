@@ -38,7 +38,13 @@ struct Stall {
 impl Member {
     pub fn open(plane: Arc<Plane>, id: u64, rank: usize, world_ranks: Arc<[usize]>) -> Self {
         let group = Group::new(Membership::new(id, rank, world_ranks.clone()));
-        lock(&plane.state).open(id, group);
+        let mut state = lock(&plane.state);
+        // A neighbour is owed a goodbye, which must not wait until it answers a new connection.
+        for neighbour in group.membership.neighbours() {
+            state.links.transport.prepare(world_ranks[neighbour]);
+        }
+        state.open(id, group);
+        drop(state);
         Self {
             plane,
             id,

@@ -5,8 +5,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use alcoll_core::{
-    Block, Buffer, Envelope, Error, Messages, PeerStatus, PollContext, Result, Work, no_data_plane,
-    poll,
+    Block, Buffer, Envelope, Error, Messages, PeerStatus, PollContext, Result, Work, poll,
 };
 
 use crate::collectives::{Collectives, Transfer};
@@ -19,16 +18,15 @@ use crate::transport::Mark;
 /// Data up to this size travels with its envelope. With that it stays below Open MPI's eager limit.
 const INLINE: usize = 3968;
 
-/// A member with its data backend, if there is one.
+/// A member with its data backend.
 pub struct Messenger {
     pub member: Member,
-    pub data: Option<Arc<dyn Collectives>>,
+    pub data: Arc<dyn Collectives>,
 }
 
 fn to_vec(data: &Buffer) -> Vec<u8> {
-    let mut bytes = vec![0; data.len()];
-    // SAFETY: the vector has the data's length.
-    unsafe { data.read(0..data.len(), bytes.as_mut_ptr()) };
+    let mut bytes = Vec::new();
+    data.append_to(&mut bytes);
     bytes
 }
 
@@ -54,9 +52,7 @@ impl Messenger {
         }
         let is_inline = data.len() <= INLINE;
         let inline = if is_inline { to_vec(data) } else { Vec::new() };
-        let carrier = (!is_inline)
-            .then(|| self.data.as_ref().ok_or_else(no_data_plane))
-            .transpose()?;
+        let carrier = (!is_inline).then_some(&self.data);
         let packed = (!is_inline && data.pieces().len() > 1)
             .then(|| Block::new(data.len()))
             .transpose()?;
@@ -149,7 +145,9 @@ impl Messenger {
                 if !is_sending {
                     member.with(|group, _| group.matcher.advance(peer))?;
                 }
-                match transfer.test()? {
+                let has_ended = transfer.test()?;
+                transfer.has_moved().then(|| cx.progress());
+                match has_ended {
                     false if cx.is_audit() => audit(cx).map(|()| None),
                     has_ended => Ok(has_ended.then_some(())),
                 }
@@ -174,11 +172,7 @@ impl Messenger {
             let (group, _) = state.group(member.id);
             Member::check_open(group)?;
             // SAFETY: core passes the call's tensors or blocks, which outlive this future.
-            let found = unsafe {
-                group
-                    .matcher
-                    .take(from, &expected, into, self.data.as_deref())
-            }?;
+            let found = unsafe { group.matcher.take(from, &expected, into, &*self.data) }?;
             group.unfinished += usize::from(!matches!(found, None | Some((_, Landing::Inline(_)))));
             match (found, gone) {
                 (None, Some(status)) => Err(self.error(from, status)),
@@ -235,9 +229,9 @@ impl Messages for Messenger {
         let is_busy = self.member.pumped(|state| {
             let (group, _) = state.group(self.member.id);
             Member::check_open(group)?;
-            let senders = self.data.as_deref().map(|data| group.matcher.relieve(data));
+            let senders = group.matcher.relieve(&*self.data);
             let is_there = |from| state.status(self.member.id, from).is_none();
-            Ok(senders.into_iter().flatten().any(is_there))
+            Ok(senders.into_iter().any(is_there))
         });
         // A body moves only while it is polled, and its sender may need this core.
         is_busy

@@ -6,11 +6,21 @@ use std::time::Duration;
 
 use alcoll_core::{Error, Result, Work};
 
+use crate::collectives::Connector;
+
 /// An ordered stream of bytes from each rank of the world to each other, made when first used.
 /// Nothing here blocks.
 pub trait Transport: Send {
     /// What never changes about it.
     fn properties(&self) -> TransportProperties;
+
+    /// The data backend that shares its connections, if there is one.
+    fn connector(&self) -> Option<Arc<dyn Connector>> {
+        None
+    }
+
+    /// Begins to connect to a rank that may need to be told something at short notice.
+    fn prepare(&mut self, _rank: usize) {}
 
     /// Queues bytes for another rank, and sends what it can. A rank that is gone gets nothing.
     fn write(&mut self, to: usize, bytes: &[u8]);

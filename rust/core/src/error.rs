@@ -135,15 +135,6 @@ macro_rules! bail {
     };
 }
 
-/// The error for host data that would have to cross a network with nothing to carry it.
-#[cold]
-pub fn no_data_plane() -> Error {
-    let text = "host tensors, objects and backend host-transfer need MPI or oneCCL between hosts. \
-        Install an MPI and start the job with mpiexec or `alcoll run --hostfile`, or install oneCCL \
-        (pip install 'oneccl==2021.17.*') with an alcoll that was built for it. GPU tensors on NCCL need neither.";
-    Error::new(ErrorKind::Backend, text)
-}
-
 /// Names ascending ranks compactly: `rank 3`, `ranks 0-2, 5`.
 pub fn name_ranks(ranks: &[usize]) -> String {
     let mut text = String::from(if ranks.len() == 1 { "rank" } else { "ranks" });

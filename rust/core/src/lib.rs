@@ -25,14 +25,14 @@ pub use call::{
 pub use communicator::{Communicator, HostPhase, Outcome, Prepared, Request, Task, World};
 pub use engine::lane::{Lane, Ticket};
 pub use engine::{Interrupt, Waited};
-pub use error::{Error, ErrorKind, Result, name_members, name_ranks, no_data_plane, panic_text};
+pub use error::{Error, ErrorKind, Result, name_members, name_ranks, panic_text};
 pub use lower::{Counts, Endpoint, Schedules, bytes_of};
 pub use memory::{Block, Buffer, Piece, Reserve, STRIDE, prefer_huge_pages};
 pub use poll::{PollContext, Work};
 pub use process::{
     Level, Process, Stopwatch, Unshared, cpu_quota, lock, log, lost, quarantine, random, spare,
 };
-pub use settings::{Settings, timeout_from_seconds};
+pub use settings::{Settings, link_timeout, timeout_from_seconds};
 pub use tensor::{Device, Element, Encoding, Layout, Shape, Tensor};
 
 /// The most ranks on one host.

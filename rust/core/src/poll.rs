@@ -99,8 +99,9 @@ impl PollContext {
         work.as_mut().poll(&mut Context::from_waker(&waker))
     }
 
+    /// The one that rides in a future's context.
     #[inline]
-    pub(crate) fn of<'a>(context: &Context<'a>) -> &'a Self {
+    pub fn of<'a>(context: &Context<'a>) -> &'a Self {
         let waker = context.waker();
         assert!(
             std::ptr::eq(waker.vtable(), &CARRIER),

@@ -7,6 +7,7 @@ use crate::process::set_level;
 use crate::{Level, Result, bail};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30 * 60);
+const DEFAULT_LINK_TIMEOUT: Duration = Duration::from_secs(8);
 
 /// What the environment says about a job.
 #[derive(Clone, Debug)]
@@ -38,6 +39,26 @@ pub fn timeout_from_seconds(seconds: f64) -> Option<Duration> {
     (seconds > 0.0).then(|| Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX))
 }
 
+/// `ALCOLL_LINK_TIMEOUT`: how long another host may be silent before it counts as lost.
+pub fn link_timeout() -> Result<Duration> {
+    let Some(text) = variable("ALCOLL_LINK_TIMEOUT") else {
+        return Ok(DEFAULT_LINK_TIMEOUT);
+    };
+    // The system probes a connection at most once a second.
+    match text
+        .parse()
+        .ok()
+        .filter(|&seconds| seconds >= 3.0)
+        .and_then(timeout_from_seconds)
+    {
+        Some(limit) => Ok(limit),
+        None => bail!(
+            Value,
+            "ALCOLL_LINK_TIMEOUT is {text:?}. Set it to a number of seconds from 3 up, or to inf."
+        ),
+    }
+}
+
 impl Settings {
     /// Reads the variables, and applies `ALCOLL_LOG`.
     pub fn from_environment(local_rank: usize) -> Result<Self> {
@@ -62,6 +83,7 @@ impl Settings {
                 ),
             },
         };
+        link_timeout()?;
         let check = match variable("ALCOLL_CHECK").as_deref() {
             None | Some("on" | "1" | "true" | "yes") => true,
             Some("off" | "0" | "false" | "no") => false,

@@ -4,8 +4,7 @@
 use std::sync::Once;
 
 use alcoll_core::{
-    CallSignature, Device, Endpoint, Level, Result, bail, log, name_ranks, no_data_plane,
-    share_notes,
+    CallSignature, Device, Endpoint, Level, Result, bail, log, name_ranks, share_notes,
 };
 use alcoll_plugin::{Plugin, vendor_comm::VendorComm};
 
@@ -127,13 +126,6 @@ impl Capabilities {
         let those = |is: &dyn Fn(&Decoded<'_>) -> bool| -> Vec<usize> {
             all.iter().filter(|it| is(it)).map(|it| it.rank).collect()
         };
-        let fall_back = || {
-            if at.backend.properties().carries_data {
-                Ok(None)
-            } else {
-                Err(no_data_plane())
-            }
-        };
         let [insist, decline] = [LibraryUse::Required, LibraryUse::Refused]
             .map(|usage| those(&|caps| caps.usage == usage as u8));
         if !decline.is_empty() && !insist.is_empty() {
@@ -144,7 +136,7 @@ impl Capabilities {
                 name_ranks(&insist)
             );
         } else if !decline.is_empty() {
-            return fall_back();
+            return Ok(None);
         }
 
         let mut places: Vec<_> = all.iter().map(|it| it.place).collect();
@@ -172,7 +164,7 @@ impl Capabilities {
                 );
                 self.warned.call_once(|| log(Level::Warn, || text));
             }
-            return fall_back();
+            return Ok(None);
         }
         if all.iter().any(|it| it.version != all[0].version) {
             let mut texts: Vec<_> = all.iter().map(|it| &it.text).collect();

@@ -86,12 +86,6 @@ impl Groups {
         Ok(())
     }
 
-    /// Whether host tensors can travel.
-    #[staticmethod]
-    fn carries_host_data(comm: &PyCommunicator) -> PyResult<bool> {
-        Ok(comm.inner()?.backend().properties().carries_data)
-    }
-
     /// Takes the turn of a collective that this rank refuses.
     #[staticmethod]
     fn reject(comm: &PyCommunicator, reason: &str) -> PyResult<()> {

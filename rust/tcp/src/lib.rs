@@ -1,8 +1,7 @@
-//! A transport over TCP, for ranks on several hosts without MPI.
-//!
-//! It has no thread. Whoever polls it reads and writes the sockets.
+//! A transport over TCP, and the data backend `tcp` on the same connections.
 
 mod bootstrap;
+mod collectives;
 mod handshake;
 mod link;
 mod mesh;

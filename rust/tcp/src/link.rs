@@ -3,9 +3,8 @@
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::{IpAddr, SocketAddr};
-use std::os::fd::AsRawFd;
 
-use alcoll_core::{Stopwatch, Unshared};
+use alcoll_core::Unshared;
 use mio::net::{TcpListener, TcpStream};
 
 pub struct Link {
@@ -13,7 +12,6 @@ pub struct Link {
     pub stream: Unshared<TcpStream>,
     pub incoming: Vec<u8>,
     pub outgoing: VecDeque<u8>,
-    pub age: Stopwatch,
     pub is_connected: bool,
 }
 
@@ -48,17 +46,8 @@ impl Link {
             stream,
             incoming: Vec::new(),
             outgoing: VecDeque::new(),
-            age: Stopwatch::start(),
             is_connected: false,
         }
-    }
-
-    /// The bytes that have yet to leave this host. A reset discards those that the system holds.
-    pub fn backlog(&self) -> usize {
-        let mut unsent: libc::c_int = 0;
-        // SAFETY: the request fills an int, and leaves it alone if it fails.
-        unsafe { libc::ioctl(self.stream.as_raw_fd(), libc::SIOCOUTQNSD as _, &mut unsent) };
-        self.outgoing.len() + unsent as usize
     }
 
     /// Sends what the socket takes.

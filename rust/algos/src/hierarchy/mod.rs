@@ -70,7 +70,7 @@ impl Hosts {
 struct Hierarchy {
     flat: Box<dyn Backend>,
     local: Box<dyn Backend>,
-    /// Only on leaders, and only if the flat backend moves data.
+    /// Only on leaders.
     across: Option<Box<dyn Backend>>,
     hosts: Hosts,
     rank: usize,
@@ -87,7 +87,7 @@ impl Hierarchy {
         world_ranks: Vec<usize>,
     ) -> Result<Box<dyn Backend>> {
         let mut across = None;
-        if hosts.local_rank(rank) == 0 && flat.properties().carries_data {
+        if hosts.local_rank(rank) == 0 {
             let made = split(&*flat, &hosts.leaders, 0).await;
             across = Some(local.or_leave(flat.or_leave(made))?);
         }
@@ -140,6 +140,11 @@ impl Hierarchy {
         poll::renumbered(work, &self.hosts.leaders)
     }
 
+    /// Whether the comparison can carry that many bytes from each rank, which leaves nothing to stage.
+    fn is_inline(&self, bytes: usize) -> bool {
+        bytes <= self.flat.properties().inline_limit / (self.hosts.of.len() - 1)
+    }
+
     async fn check(&self, signature: &CallSignature<'_>) -> Result<()> {
         if self.flat.properties().compares && !signature.is_compared() {
             self.flat.barrier(signature).await?;
@@ -184,6 +189,9 @@ impl Backend for Hierarchy {
         op: Op,
         root: Option<usize>,
     ) -> Work<'a> {
+        if self.is_inline(input.len()) {
+            return self.flat.reduce(signature, input, output, op, root);
+        }
         self.unfinished.track(async move {
             self.check(signature).await?;
             self.in_stages(self.reduce_groups(&signature.compared(), input, output, op, root))
@@ -208,6 +216,9 @@ impl Backend for Hierarchy {
         output: &'a Buffer,
         root: usize,
     ) -> Work<'a> {
+        if self.is_inline(output.len()) {
+            return self.flat.broadcast(signature, input, output, root);
+        }
         self.unfinished.track(async move {
             self.check(signature).await?;
             self.in_stages(self.spread(&signature.compared(), input, output, root))

@@ -3,15 +3,25 @@
 use super::{Hierarchy, WINDOW, pipeline};
 use alcoll_core::{Buffer, CallSignature, PerRank, Places, Receiver, Result, Sends, Work};
 
-/// Has the receiver place the data, and keeps its buffers from the backend.
+/// Has the receiver place the data, and gives the backend only the buffers of the ranks whose data
+/// is inline. Each note ends in a byte that says so.
 struct Detour<'a> {
     receiver: &'a mut dyn Receiver,
     buffers: PerRank,
+    is_all_inline: bool,
 }
 
 impl Receiver for Detour<'_> {
-    fn place(&mut self, notes: &[&[u8]], _: &mut [Buffer]) -> Result<()> {
-        self.receiver.place(notes, &mut self.buffers)
+    fn place(&mut self, notes: &[&[u8]], buffers: &mut [Buffer]) -> Result<()> {
+        let bare: Vec<_> = notes.iter().map(|note| &note[..note.len() - 1]).collect();
+        self.receiver.place(&bare, &mut self.buffers)?;
+        for ((note, buffer), place) in notes.iter().zip(buffers).zip(&self.buffers) {
+            match note.last() {
+                Some(0) => self.is_all_inline = false,
+                _ => *buffer = Buffer::joined([place]),
+            }
+        }
+        Ok(())
     }
 }
 
@@ -84,10 +94,20 @@ impl Hierarchy {
         let mut detour = Detour {
             receiver,
             buffers: self.hosts.of.iter().map(|_| Buffer::default()).collect(),
+            is_all_inline: true,
         };
+        let is_inline = self.is_inline(data.len());
+        let sends = match is_inline {
+            true => Sends::ToAll(Buffer::joined([data])),
+            false => Sends::Nothing,
+        };
+        let note = [note, &[is_inline.into()]].concat();
         self.flat
-            .exchange(signature, note, &Sends::Nothing, &mut detour)
+            .exchange(signature, &note, &sends, &mut detour)
             .await?;
+        if detour.is_all_inline {
+            return Ok(());
+        }
         self.in_stages(self.gather_everywhere(&signature.compared(), data, &detour.buffers))
             .await
     }

@@ -117,9 +117,9 @@ pub trait Backend: Send + Sync {
 pub struct Properties {
     /// The name that `ALCOLL_BACKEND` selects.
     pub name: &'static str,
-    /// Whether it moves tensors. One that does not still compares calls and passes on notes and
-    /// short messages, which is all that a device's library needs beside it.
-    pub carries_data: bool,
+    /// How many bytes a rank may get from all others with their signatures. A call within that is
+    /// over after the comparison.
+    pub inline_limit: usize,
     /// Whether calls are compared. Only a backend on which that costs an exchange may say no.
     pub compares: bool,
     /// Whether work may advance on a thread of core's own, beside the user's code.

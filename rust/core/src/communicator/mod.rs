@@ -54,7 +54,6 @@ pub struct Communicator {
     pub(crate) name: String,
     backend: Box<dyn Backend>,
     schedules: &'static dyn Schedules,
-    carries_data: bool,
     rank: usize,
     /// Each rank's number in the world.
     pub(crate) world_ranks: Vec<usize>,
@@ -87,7 +86,6 @@ impl Communicator {
         let communicator = Arc::new(Self {
             engine,
             name,
-            carries_data: backend.properties().carries_data,
             backend,
             schedules,
             rank,

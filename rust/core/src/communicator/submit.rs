@@ -11,7 +11,7 @@ use crate::process::is_logged;
 use crate::tensor::strided::Direction;
 use crate::{
     Call, CallSignature, Device, Error, ErrorKind, Kind, Level, Outcome, PollContext, Result, Task,
-    Work, lock, log, no_data_plane, panic_text, poll,
+    Work, lock, log, panic_text, poll,
 };
 use std::future::poll_fn;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -47,11 +47,6 @@ impl Communicator {
     pub fn prepare(&self, mut call: Box<Call>, snapshot: bool) -> Result<Prepared> {
         call.check(self.rank, self.size())?;
         assert!(call.device() == Device::Host);
-        if !self.carries_data
-            && !matches!(call.kind, Kind::Barrier | Kind::Split { .. } | Kind::Dup)
-        {
-            return Err(no_data_plane());
-        }
         let mut staging = Staging::plan(&mut call, self.rank, snapshot, &mut Staging::host_memory)?;
         if let Some(staging) = staging.as_mut().filter(|_| snapshot) {
             staging.pack_now();

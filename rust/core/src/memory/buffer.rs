@@ -164,6 +164,17 @@ impl Buffer {
         unsafe { self.read_with(Stores::Cached, range, to) }
     }
 
+    /// Adds a copy of the stream to `bytes`.
+    #[inline]
+    pub fn append_to(&self, bytes: &mut Vec<u8>) {
+        bytes.reserve(self.len);
+        // SAFETY: that much room is reserved, and the copy fills it.
+        unsafe {
+            self.read(0..self.len, bytes.as_mut_ptr().add(bytes.len()));
+            bytes.set_len(bytes.len() + self.len);
+        }
+    }
+
     /// [`read`](Self::read), with a choice of stores.
     ///
     /// # Safety

@@ -29,6 +29,11 @@ impl Stopwatch {
         self.total
     }
 
+    /// Leaves out the time since it was last read.
+    pub fn skip(&mut self) {
+        self.read_at = Instant::now();
+    }
+
     /// What remains of `limit`.
     pub fn left(&mut self, limit: Option<Duration>) -> Option<Duration> {
         limit.map(|limit| limit.saturating_sub(self.elapsed()))

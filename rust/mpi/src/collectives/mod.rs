@@ -20,6 +20,9 @@ use crate::request::{self, Request, test_all};
 /// ours, small enough for malloc to reuse and for the cache to hold.
 const WINDOW: usize = 4 << 20;
 
+/// With a frame's head, this much is one packet of the transport.
+const INLINE: usize = 3968;
+
 /// MPI's tags. A user's own travels in the envelope.
 const BODIES: i32 = 1;
 const EXCHANGES: i32 = 2;
@@ -137,6 +140,10 @@ impl Collectives for Mpi {
 
     fn yielding(&self) -> Duration {
         crate::library::YIELDING
+    }
+
+    fn inline_limit(&self) -> usize {
+        INLINE
     }
 
     fn reduce<'a>(

@@ -20,6 +20,7 @@ use network::{Network, Site};
 /// The backends that a user can name.
 const BACKENDS: &[Choice] = &[
     Choice::new("shm", Auto, Host::Network(|site| site.shm())),
+    Choice::new("tcp", Auto, Host::Network(|site| site.tcp("tcp"))),
     Choice::new("mpi", Auto, Host::Network(|site| site.mpi())),
     Choice::new("nccl", Nccl, Host::Automatic),
     Choice::new("oneccl", OneCcl, Host::Data(alcoll_oneccl::connector)),
@@ -106,12 +107,7 @@ impl Selection {
         let (network, data) = match choice.host {
             Host::Network(network) => (network(&mut site)?, None),
             Host::Data(data) => (site.automatic(choice.name)?, Some(data)),
-            // TCP moves no tensors by itself.
-            Host::Automatic if site.needs_tcp()? && frontend.catalog()?.load("oneccl").is_ok() => (
-                site.automatic("oneccl")?,
-                Some(alcoll_oneccl::connector as DataBackend),
-            ),
-            Host::Automatic => (site.automatic("")?, None),
+            Host::Automatic => (site.automatic("tcp")?, None),
         };
         // On one host the check costs next to nothing.
         let checks = settings.check || matches!(network, Network::Shm(_));
@@ -134,6 +130,7 @@ impl Selection {
         let network = (&self.network, choice.name);
         choice.name == self.choice.name
             || matches!(network, (Network::Shm(_), "shm") | (Network::Mpi(_), "mpi"))
+            || matches!((network, self.data), ((Network::Tcp(_), "tcp"), None))
     }
 
     pub fn startup(

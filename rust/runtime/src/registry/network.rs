@@ -47,7 +47,7 @@ impl Network {
         }
     }
 
-    /// The data backend that comes with the transport.
+    /// The data backend that comes with it, unless the transport itself has one.
     pub fn data(&self) -> Option<Arc<dyn Connector>> {
         match self {
             Self::Mpi(startup) => Some(startup.clone()),
@@ -87,17 +87,27 @@ impl Site<'_> {
     /// `data` names the data backend, which must be the same on all ranks.
     pub fn automatic(&mut self, data: &str) -> Result<Network> {
         if self.needs_tcp()? {
-            let Identity { rank, size, .. } = *self.identity;
-            let rendezvous = self
-                .frontend
-                .rendezvous(self.identity, self.settings.timeout)?;
-            let startup = TcpStartup::new(rendezvous, rank, size, self.settings.check, data)?;
-            Ok(Network::Tcp(Arc::new(startup)))
+            self.tcp(data)
         } else if self.is_one_host() && self.comm.is_none() {
             self.shm()
         } else {
             self.mpi()
         }
+    }
+
+    pub fn tcp(&self, data: &str) -> Result<Network> {
+        let Identity { rank, size, .. } = *self.identity;
+        if self.comm.is_some() {
+            bail!(
+                Value,
+                "comm needs backend mpi. Leave ALCOLL_BACKEND and init's backend unset."
+            );
+        } else if size == 1 {
+            return self.shm();
+        }
+        let rendezvous = (self.frontend).rendezvous(self.identity, self.settings.timeout)?;
+        let startup = TcpStartup::new(rendezvous, rank, size, self.settings.check, data)?;
+        Ok(Network::Tcp(Arc::new(startup)))
     }
 
     pub fn shm(&self) -> Result<Network> {

@@ -166,7 +166,7 @@ impl Backend for Shm {
     fn properties(&self) -> Properties {
         Properties {
             name: "shm",
-            carries_data: true,
+            inline_limit: 0,
             compares: true,
             allows_progress_thread: true,
         }

@@ -1,0 +1,233 @@
+//! This rank's links, which all communicators of a world share. Each is made when first needed.
+//!
+//! Whoever polls reads and writes the sockets.
+
+mod dialer;
+mod link;
+mod liveness;
+mod mux;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io;
+use std::net::SocketAddr;
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Duration;
+
+use alcoll_control::{Connector, Transport, TransportProperties};
+use alcoll_core::{Buffer, Error, ErrorKind, Process, Result, Unshared, link_timeout, lock};
+use mio::net::TcpListener;
+use mio::{Events, Interest, Poll, Token};
+
+use crate::collectives::Tcp;
+use crate::handshake::Key;
+use dialer::Dialer;
+use link::Link;
+pub use mux::{Direction, LEAD, Stream};
+
+/// How long a waiter keeps polling. A nap would add to every round trip that is any longer.
+pub const YIELDING: Duration = Duration::from_millis(5);
+
+/// How often in a row the control plane is told of more to read. That gets it past all data that has
+/// come unasked, and does not keep it for the whole of a long transfer.
+const POLLS: usize = 32;
+
+/// A handle on the links.
+#[derive(Clone)]
+pub struct Mesh(Arc<Shared>);
+
+struct Shared {
+    process: Process,
+    size: usize,
+    links: Mutex<Links>,
+}
+
+pub struct Links {
+    dialer: Dialer,
+    poll: Poll,
+    events: Events,
+    addresses: Arc<[SocketAddr]>,
+    limit: Duration,
+    by_rank: BTreeMap<usize, Link>,
+    /// The ranks whose links can go on without an event.
+    active: BTreeSet<usize>,
+    /// Those with bytes for the control plane.
+    senders: Vec<usize>,
+    polls: usize,
+}
+
+pub fn refused(what: &str, error: &io::Error) -> Error {
+    Error::new(
+        ErrorKind::Backend,
+        format!("cannot {what}: {error}. If that is a limit, raise it (ulimit -n)."),
+    )
+}
+
+impl Mesh {
+    pub fn new(
+        listener: Unshared<TcpListener>,
+        rank: usize,
+        key: Key,
+        addresses: Vec<SocketAddr>,
+    ) -> io::Result<Self> {
+        let (addresses, limit) = (
+            Arc::from(addresses),
+            link_timeout().map_err(io::Error::other)?,
+        );
+        let links = Links {
+            dialer: Dialer::start(listener, rank, key, Arc::clone(&addresses), limit)?,
+            poll: Poll::new()?,
+            events: Events::with_capacity(256),
+            addresses,
+            limit,
+            by_rank: BTreeMap::new(),
+            active: BTreeSet::new(),
+            senders: Vec::new(),
+            polls: 0,
+        };
+        Ok(Self(Arc::new(Shared {
+            process: Process::current(),
+            size: links.addresses.len(),
+            links: links.into(),
+        })))
+    }
+
+    /// The number of ranks in the world.
+    pub(crate) fn size(&self) -> usize {
+        self.0.size
+    }
+
+    #[inline]
+    pub(crate) fn links(&self) -> MutexGuard<'_, Links> {
+        lock(&self.0.links)
+    }
+
+    /// For a destructor. A forked child may find the lock taken for good, and never polls.
+    pub(crate) fn links_if_ours(&self) -> Option<MutexGuard<'_, Links>> {
+        self.0.process.is_current().then(|| self.links())
+    }
+}
+
+impl Links {
+    /// The link to a rank, which is dialled if there is none.
+    #[inline]
+    pub fn to(&mut self, rank: usize) -> &mut Link {
+        self.by_rank.entry(rank).or_insert_with(|| {
+            self.dialer.dial(rank);
+            Link::default()
+        })
+    }
+
+    /// Queues a send or a receive, and gives the count of `done` at which it ends.
+    ///
+    /// # Safety
+    /// The memory must stay valid until then, or until the stream is abandoned.
+    pub unsafe fn post(
+        &mut self,
+        rank: usize,
+        stream: Stream,
+        direction: Direction,
+        data: &Buffer,
+    ) -> u64 {
+        self.active.insert(rank);
+        // SAFETY: passed on from the caller.
+        unsafe { self.to(rank).mux.post(stream, direction, data) }
+    }
+
+    /// For streams that nobody will use again.
+    pub fn forget(&mut self, ids: impl Iterator<Item = u64> + Clone) {
+        for link in self.by_rank.values_mut() {
+            ids.clone().for_each(|id| link.mux.forget(id));
+        }
+    }
+
+    /// Takes over the connections that have been made.
+    fn adopt(&mut self) -> Result<()> {
+        let Some((outcomes, fault)) = self.dialer.news() else {
+            return Ok(());
+        };
+        for (rank, outcome) in outcomes {
+            let interest = Interest::READABLE | Interest::WRITABLE;
+            let watched = outcome.and_then(|mut socket| {
+                let registry = self.poll.registry();
+                (registry.register(&mut *socket, Token(rank), interest)).map(|()| socket)
+            });
+            self.by_rank.entry(rank).or_default().connect(watched);
+        }
+        fault.map_or(Ok(()), Err)
+    }
+
+    /// Reads and writes each socket that is ready, by about a segment. Tells whether any can go on.
+    pub fn pump(&mut self) -> Result<bool> {
+        let adopted = self.adopt();
+        match self.poll.poll(&mut self.events, Some(Duration::ZERO)) {
+            Err(error) if error.kind() != io::ErrorKind::Interrupted => {
+                return Err(refused("poll the sockets", &error));
+            }
+            _ => (),
+        }
+        for event in &self.events {
+            let rank = event.token().0;
+            self.by_rank.entry(rank).or_default().wake(event);
+            self.active.insert(rank);
+        }
+        self.active.retain(|&rank| {
+            let link = self.by_rank.entry(rank).or_default();
+            let had_mail = !link.mux.inbox.is_empty();
+            let is_active = link.pump();
+            self.senders
+                .extend((!had_mail && !link.mux.inbox.is_empty()).then_some(rank));
+            is_active
+        });
+        adopted.map(|()| !self.active.is_empty())
+    }
+
+    /// Completes "rank 3 ...", if a rank that this one has a link to is beyond reach.
+    pub fn loss(&mut self, rank: usize) -> Option<String> {
+        (self.by_rank.get_mut(&rank)?).loss(self.addresses[rank], self.limit)
+    }
+}
+
+impl Transport for Mesh {
+    fn properties(&self) -> TransportProperties {
+        TransportProperties {
+            yielding: YIELDING,
+            ..TransportProperties::default()
+        }
+    }
+
+    fn connector(&self) -> Option<Arc<dyn Connector>> {
+        Some(Tcp::connector(self.clone()))
+    }
+
+    fn prepare(&mut self, rank: usize) {
+        self.links().to(rank);
+    }
+
+    fn write(&mut self, to: usize, bytes: &[u8]) {
+        let links = &mut *self.links();
+        if links.to(to).write(bytes) {
+            links.active.insert(to);
+        }
+    }
+
+    fn backlog(&mut self, to: usize) -> usize {
+        self.links().by_rank.get_mut(&to).map_or(0, Link::backlog)
+    }
+
+    fn loss(&mut self, rank: usize) -> Option<String> {
+        self.links().loss(rank)
+    }
+
+    fn poll(&mut self, deliver: &mut dyn FnMut(usize, &[u8])) -> Result<bool> {
+        let links = &mut *self.links();
+        let pumped = links.pump();
+        for rank in links.senders.drain(..) {
+            let mux = &mut links.by_rank.entry(rank).or_default().mux;
+            deliver(rank, &mux.inbox);
+            mux.clear_inbox();
+        }
+        let has_more = pumped? && links.polls < POLLS;
+        links.polls = if has_more { links.polls + 1 } else { 0 };
+        Ok(has_more)
+    }
+}
