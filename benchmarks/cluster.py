@@ -1,23 +1,23 @@
-"""Time allreduce on two made-up hosts, in turns with mpi4py on the same MPI, and print Markdown.
+"""Time collectives on two made-up hosts, in turns with gloo and the MPIs, and print Markdown.
 
-The hosts are network namespaces of this machine, which takes root. Each has two ranks and half of
-the CPUs. Their link is TCP over a virtual wire, whose cost is CPU time: the bytes that cross it
-say more about a real network than the times do.
+The hosts are network namespaces of this machine, which takes root. Each has half of the CPUs.
+Their link is TCP over a virtual wire, whose cost is CPU time: the bytes that cross it say more
+about a real network than the times do. alcoll's checks are on.
+
+  allreduce, broadcast   backend tcp against gloo and the MPIs
+  mpi                    allreduce on backend mpi, against mpi4py on the first MPI of --peers
+  algorithms             allreduce on backend tcp, against the choices of algorithm=
 
 The exit status is 1 if a job fails or a result is wrong. A missed target does not change it.
 """
 
 import argparse
-import importlib
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
-import tempfile
 import time
-from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -26,83 +26,33 @@ import jobs
 import launchers
 import measure
 import report
-from cases import Case, Contender
+from cases import SIZES, Case, Contender
+from hosts import Pool, namespaces, two_hosts
 from launchers import Team
 
 from alcoll._cli.options import ALGORITHMS, byte_sizes, show_size
 
-# The tests have a way to make hosts.
-sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
-namespaces = importlib.import_module("harness.namespaces")
-
-RANKS_PER_HOST = 2
-# The targets hold from this size up.
-LARGE = 256 << 10
-# Headers and acknowledgements make the same data differ by this much from run to run.
-NOISE = 0.01
+CASES = ("allreduce", "broadcast", "mpi", "algorithms")
 PLANNED_HOSTS, PLANNED_RANKS = 1000, 100_000
 
 
-def _binding() -> list[int]:
-    """Each rank's CPU."""
-    cpus = launchers.cpus()
-    halves = cpus[: len(cpus) // 2] or cpus, cpus[len(cpus) // 2 :]
-    return [half[rank % len(half)] for half in halves for rank in range(RANKS_PER_HOST)]
+def _case(name: str, args: argparse.Namespace) -> Case:
+    ranks, where = 2 * args.ppn, f"2 hosts x {args.ppn}"
+    subject = Contender("alcoll", Team("alcoll", ranks))
+    if name == "mpi":
+        mpi = next(peer for peer in args.peers if peer in launchers.MPIS)
+        subject = Contender("alcoll", Team(mpi, ranks, check="on"))
+        title, rivals = f"allreduce on {mpi}, {where}", [Contender("mpi4py", Team(mpi, ranks))]
+        return Case(title, "allreduce", "numpy", args.sizes, subject, rivals)
+    if name == "algorithms":
+        rivals = [Contender(each, subject.team, each) for each in ALGORITHMS["allreduce"]]
+        title = f"allreduce, auto against the portable algorithms, {where}"
+        return Case(title, "allreduce", "numpy", args.sizes, subject, rivals)
+    rivals = [Contender(peer, Team(peer, ranks)) for peer in args.peers]
+    return Case(f"{name} on tcp, {where}", name, "numpy", args.sizes, subject, rivals, 1.3, 0.9)
 
 
-class _Job(jobs.Job):
-    """Differs only in where it starts."""
-
-    def __init__(self, team: Team, hosts: list[Any]) -> None:
-        self._team, self._ranks, self._files = team, [], []
-        self._scratch = tempfile.TemporaryDirectory(prefix="alcoll-")
-        folder = Path(self._scratch.name)
-        self._log = folder / "log"
-        self._listener = socket.socket(socket.AF_UNIX)
-        self._listener.bind(str(folder / "socket"))
-        self._listener.listen(team.ranks)
-        prefix = launchers._ENVS / team.library
-        env = launchers.environment(team, folder) | namespaces.mpi_settings(prefix)
-        if team.library == "openmpi":
-            slots = ",".join(f"{host.name}:{RANKS_PER_HOST}" for host in hosts)
-            options = ["--host", slots, "--bind-to", "none"]
-            options += [word for name in env if name.isidentifier() for word in ("-x", name)]
-        else:
-            options = ["-hosts", ",".join(host.name for host in hosts), "-ppn", str(RANKS_PER_HOST)]
-        mpiexec = [str(prefix / "bin/mpiexec"), *options, "-n", str(team.ranks)]
-        settings = json.dumps([team.caller, str(folder / "socket"), _binding(), jobs.START_LIMIT])
-        with self._log.open("wb") as log:
-            self._process = subprocess.Popen(
-                [*hosts[0].enter, *mpiexec, prefix / "bin/python", jobs._WORKER, settings],
-                env=env,
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                start_new_session=True,
-            )
-
-
-class _Pool(jobs.Pool):
-    def __init__(self, hosts: list[Any]) -> None:
-        super().__init__(bind=True)
-        self.hosts = hosts
-
-    def start(self, teams: Collection[Team]) -> None:
-        new = [team for team in dict.fromkeys(teams) if team not in self._jobs]
-        self._jobs |= {team: _Job(team, self.hosts) for team in new}
-        self.versions |= {team.caller: self._jobs[team].join() for team in new}
-
-
-def _case(mpi: str, sizes: list[int], algorithms: list[str]) -> Case:
-    ranks = 2 * RANKS_PER_HOST
-    ours = Team(mpi, ranks, check="on")
-    title = f"allreduce on {mpi}, 2 hosts x {RANKS_PER_HOST} ranks"
-    subject, rival = Contender("alcoll", ours), Contender("mpi4py", Team(mpi, ranks))
-    extras = [Contender(f"alcoll, {algorithm}", ours, algorithm) for algorithm in algorithms]
-    return Case(title, "allreduce", "numpy", sizes, subject, [rival], extras=extras)
-
-
-def _link_bytes(pool: _Pool, case: Case, contender: Contender, nbytes: int) -> float:
+def _link_bytes(pool: Pool, case: Case, contender: Contender, nbytes: int) -> float:
     """Both ways together, for one call."""
     task = (nbytes, case.collective, case.tensors, contender.variant)
     # A check is one call and a barrier, unlike a turn, which has warm-up calls too.
@@ -115,7 +65,7 @@ def _link_bytes(pool: _Pool, case: Case, contender: Contender, nbytes: int) -> f
     return min(samples)
 
 
-def _measure(pool: _Pool, case: Case, rounds: int) -> report.Record:
+def _measure(pool: Pool, case: Case, rounds: int) -> report.Record:
     result = report.summarise(case, measure.compare(pool, case, rounds))
     for row in result["rows"]:
         row["link_bytes"] = {
@@ -123,19 +73,6 @@ def _measure(pool: _Pool, case: Case, rounds: int) -> report.Record:
             for contender in case.contenders
         }
         pool.free_tensors()
-    if large := [row for row in result["rows"] if row["bytes"] >= LARGE]:
-        speed = min(row["ratio"] or float("inf") for row in large)
-        saving = min(row["link_bytes"]["mpi4py"] / row["link_bytes"]["alcoll"] for row in large)
-        goals = [("time", 1.0, speed), ("bytes", 1 - NOISE, saving)]
-        result["targets"] = [
-            {
-                "what": f"mpi4py's {what} over alcoll's, at every size from {show_size(LARGE)},",
-                "target": target,
-                "measured": measured,
-                "met": measured >= target,
-            }
-            for what, target, measured in goals
-        ]
     return result
 
 
@@ -149,16 +86,15 @@ def _link_table(result: report.Record) -> str:
     return report._table(header, lines)
 
 
-def _planning(mpi: str) -> float:
+def _planning() -> float:
     """The best of three runs' seconds, from the start of Python. Nothing is launched."""
     hosts = f"node[1-{PLANNED_HOSTS}]:{PLANNED_RANKS // PLANNED_HOSTS}"
     command = [sys.executable, "-m", "alcoll", "run", "--dry-run", "--json", "-H", hosts]
-    command += ["-n", str(PLANNED_RANKS), "true"]
-    env = os.environ | namespaces.mpi_settings(launchers._ENVS / mpi)
+    command += ["-n", str(PLANNED_RANKS), "--launcher", "ssh", "true"]
     times = []
     for _ in range(3):
         started = time.monotonic()
-        result = subprocess.run(command, env=env, capture_output=True, timeout=60)
+        result = subprocess.run(command, capture_output=True, timeout=60)
         times.append(time.monotonic() - started)
         if result.returncode:
             raise jobs.JobError(f"planning failed:\n{result.stderr.decode()}")
@@ -170,51 +106,64 @@ def _arguments() -> argparse.Namespace:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add = parser.add_argument
-    add("--mpi", choices=launchers.MPIS, default="openmpi", help="default: %(default)s")
-    add("--sizes", type=byte_sizes, default="1Ki,16Ki,256Ki,4Mi,64Mi", help="default: %(default)s")
+    add("cases", nargs="*", metavar="CASE", help="default: allreduce broadcast mpi")
+    add("--peers", default=",".join(launchers.PEERS), help="default: %(default)s")
+    add("--ppn", type=int, default=1, help="ranks on each host; default: %(default)s")
+    add("--delay", type=float, default=0, metavar="MS", help="of the link, each way")
+    add("--sizes", type=byte_sizes, default=SIZES, help="default: %(default)s")
     add("--rounds", type=int, default=7, help="turns for each contender; default: %(default)s")
-    add("--auto-only", action="store_true", help="leave out the choices of algorithm=")
     add("--json", metavar="FILE", type=Path, help="also write every round's times here")
     args = parser.parse_args()
-    if args.rounds < 1:
-        parser.error("--rounds must be at least 1")
+    args.cases, args.peers = args.cases or CASES[:3], args.peers.split(",")
+    if not (set(args.cases) <= set(CASES) and set(args.peers) <= set(launchers.PEERS)):
+        parser.error(f"the cases are {', '.join(CASES)}; the peers {', '.join(launchers.PEERS)}")
+    if "mpi" in args.cases and not set(args.peers) & set(launchers.MPIS):
+        parser.error("the case mpi needs an MPI in --peers")
+    if min(args.rounds, args.ppn) < 1 or not 0 <= args.delay < 500:
+        parser.error("--rounds and --ppn must be at least 1, and --delay from 0 to below 500")
     if args.json and (args.json.is_dir() or not os.access(args.json.parent, os.W_OK)):
         parser.error(f"cannot write {args.json}")
-    if lack := launchers.missing(args.mpi) or namespaces.obstacle():
+    if (
+        lack := next(filter(None, map(launchers.missing, args.peers)), None)
+        or namespaces.obstacle()
+    ):
         parser.error(lack)
     return args
 
 
-def _run(args: argparse.Namespace, pool: _Pool) -> dict[str, Any]:
+def _run(args: argparse.Namespace, pool: Pool) -> dict[str, Any]:
     machine = compare._machine()
-    print(f"{machine}; medians of {args.rounds} rounds; float32.\n", flush=True)
-    case = _case(args.mpi, args.sizes, [] if args.auto_only else list(ALGORITHMS["allreduce"]))
-    result = _measure(pool, case, args.rounds)
+    print(f"{machine}; medians of {args.rounds} rounds; float32; {args.delay:g} ms of delay.\n")
+    results = []
+    for case in (_case(name, args) for name in args.cases):
+        pool.keep([contender.team for contender in case.contenders])
+        results.append(_measure(pool, case, args.rounds))
+        print(report.case_table(results[-1]), _link_table(results[-1]), sep="\n", flush=True)
     pool.keep([])
-    print(report.case_table(result), _link_table(result), sep="\n")
-    print(report.target_table([result], None), flush=True)
-    seconds = _planning(args.mpi)
+    print(report.target_table(results, None), flush=True)
+    seconds = _planning()
     verdict = report._verdict(seconds < 1)
     print(f"Planning {PLANNED_RANKS:,} ranks takes {seconds:.2f} s; under 1 s: {verdict}.\n")
     print("; ".join(pool.versions.values()))
-    return {"machine": machine, "versions": pool.versions, "cases": [result], "planning_s": seconds}
+    return {"machine": machine, "versions": pool.versions, "cases": results, "planning_s": seconds}
 
 
 def main() -> int:
     args = _arguments()
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
-    with namespaces.Network(2) as network:
-        pool = _Pool(network.hosts)
-        try:
-            results = _run(args, pool)
-        except (jobs.JobError, TimeoutError) as error:
-            print(f"cluster.py: {error}", file=sys.stderr)
-            return 1
-        except KeyboardInterrupt:
-            return 130
-        finally:
-            pool.keep([], grace=2)
+    try:
+        with two_hosts(args.delay / 1e3) as hosts:
+            pool = Pool(hosts)
+            try:
+                results = _run(args, pool)
+            finally:
+                pool.keep([], grace=2)
+    except (jobs.JobError, TimeoutError) as error:
+        print(f"cluster.py: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
     if args.json:
         args.json.write_text(json.dumps(results, indent=1) + "\n")
     return 0

@@ -7,7 +7,7 @@ import socket
 import subprocess
 import tempfile
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from launchers import Team
 START_LIMIT = 120
 TURN_LIMIT = 20
 
-_WORKER = Path(__file__).resolve().with_name("worker.py")
+WORKER = Path(__file__).resolve().with_name("worker.py")
 
 
 class JobError(Exception):
@@ -27,7 +27,9 @@ class JobError(Exception):
 class Job:
     """One team's processes. They start at once and are awaited at the first request."""
 
-    def __init__(self, team: Team, bind: bool) -> None:
+    def __init__(
+        self, team: Team, launch: Callable[[Team, Path], tuple[list[str], dict[str, str]]]
+    ) -> None:
         self._team = team
         self._ranks: list[socket.socket] = []
         self._files: list[str] = []
@@ -37,12 +39,11 @@ class Job:
         self._listener = socket.socket(socket.AF_UNIX)
         self._listener.bind(str(folder / "socket"))
         self._listener.listen(team.ranks)
-        cpus = launchers.cpus() if bind and team.ranks <= len(launchers.cpus()) else []
-        settings = json.dumps([team.caller, str(folder / "socket"), cpus, START_LIMIT])
+        command, env = launch(team, folder)
         with self._log.open("wb") as log:
             self._process = subprocess.Popen(
-                launchers.command(team, [str(_WORKER), settings]),
-                env=launchers.environment(team, folder),
+                command,
+                env=env,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -123,10 +124,16 @@ class Pool:
         self._jobs: dict[Team, Job] = {}
         self.versions: dict[str, str] = {}
 
+    def launch(self, team: Team, folder: Path) -> tuple[list[str], dict[str, str]]:
+        """A job's command and environment. Its ranks report to the socket in `folder`."""
+        cpus = launchers.cpus() if self._bind and team.ranks <= len(launchers.cpus()) else []
+        settings = json.dumps([team.caller, str(folder / "socket"), cpus, START_LIMIT])
+        return launchers.command(team, [str(WORKER), settings]), launchers.environment(team, folder)
+
     def start(self, teams: Collection[Team]) -> None:
         new = [team for team in dict.fromkeys(teams) if team not in self._jobs]
         for team in new:
-            self._jobs[team] = Job(team, self._bind)
+            self._jobs[team] = Job(team, self.launch)
         for team in new:
             self.versions[team.caller] = self._jobs[team].join()
 

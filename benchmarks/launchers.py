@@ -10,7 +10,7 @@ from pathlib import Path
 MPIS = ("openmpi", "mpich", "impi")
 PEERS = (*MPIS, "gloo")
 
-_ENVS = Path(__file__).resolve().parent.parent / ".envs"
+ENVS = Path(__file__).resolve().parent.parent / ".envs"
 
 # The MPIs allocate a temporary for each large call. This saves them its page faults.
 _MALLOC = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 34)}
@@ -73,16 +73,16 @@ def missing(peer: str) -> str | None:
     """What must be installed before `peer` can run, if anything."""
     if peer == "gloo":
         return None if importlib.util.find_spec("torch") else "gloo needs torch"
-    if (_ENVS / peer / "bin/mpiexec").exists():
+    if (ENVS / peer / "bin/mpiexec").exists():
         return None
-    return f"{peer} needs a virtual environment with mpi4py, numpy and mpiexec in {_ENVS / peer}"
+    return f"{peer} needs a virtual environment with mpi4py, numpy and mpiexec in {ENVS / peer}"
 
 
 def command(team: Team, script: list[str]) -> list[str]:
     run = [sys.executable, "-m", "alcoll", "run", "--bind", "none", "-n"]
     if team.library not in MPIS:
         return [*run, str(team.ranks), sys.executable, *script]
-    tools = _ENVS / team.library / "bin"
+    tools = ENVS / team.library / "bin"
     mpiexec = [str(tools / "mpiexec"), *_OPTIONS[team.library], "-n", str(team.ranks)]
     # `alcoll run` ends all that descends from it; a killed mpiexec leaves its ranks spinning.
     return [*run, "1", *mpiexec, str(tools / "python"), *script]
@@ -95,11 +95,11 @@ def environment(team: Team, scratch: Path) -> dict[str, str]:
         env["ALCOLL_TRACE"] = str(scratch / "trace.json")
     if team.check:
         env |= {"ALCOLL_BACKEND": "mpi", "ALCOLL_CHECK": team.check}
-        env["ALCOLL_MPI_HOME"] = str(_ENVS / team.library)
+        env["ALCOLL_MPI_HOME"] = str(ENVS / team.library)
     if team.library in PEERS:
         env |= _MALLOC | _SETTINGS[team.library]
     if team.library in MPIS:
-        env["PATH"] = f"{_ENVS / team.library / 'bin'}{os.pathsep}{env.get('PATH', os.defpath)}"
+        env["PATH"] = f"{ENVS / team.library / 'bin'}{os.pathsep}{env.get('PATH', os.defpath)}"
         if team.ranks > len(cpus()):
             env |= _YIELDING[team.library]
     return env
