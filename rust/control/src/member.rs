@@ -18,6 +18,9 @@ use crate::transport::Links;
 /// How far a data backend and the control plane may be apart in noticing that a rank is gone.
 pub const GRACE: Duration = Duration::from_millis(500);
 
+/// How long an error waits for its news to leave, which may be behind data that nobody reads.
+const HASTE: Duration = Duration::from_millis(50);
+
 /// Dropping one that has not left counts as a failure.
 pub struct Member {
     pub plane: Arc<Plane>,
@@ -210,22 +213,30 @@ impl Member {
         state.close(self.id);
         state.close(WORLD);
         drop(state);
-        self.flush();
+        self.flush(is_tidy);
     }
 
     /// Gives frames a moment to leave, since this rank may not poll again.
-    fn flush(&self) {
-        let started = Instant::now();
-        let is_over = || {
+    fn flush(&self, is_patient: bool) {
+        let (started, parting) = (Instant::now(), self.plane.properties.parting);
+        let limit = if is_patient {
+            parting
+        } else {
+            parting.min(HASTE)
+        };
+        let is_flushed = || {
             let look = self.pumped(|state| {
                 Ok([self.id, WORLD].into_iter().all(|id| {
                     let (group, links) = state.group(id);
                     group.membership.departure.is_none() || group.membership.is_flushed(links)
                 }))
             });
-            look.unwrap_or(true) || started.elapsed() >= self.plane.properties.parting
+            look.unwrap_or(true)
         };
-        while !is_over() {
+        while !is_flushed() {
+            if started.elapsed() >= limit {
+                return lock(&self.plane.state).links.transport.keep_sending();
+            }
             std::thread::sleep(started.elapsed() / 8);
         }
     }
@@ -248,7 +259,7 @@ impl Peers for Member {
 
     fn let_go(&self, scope: Scope) {
         self.with(|group, links| group.membership.let_go(links, scope));
-        self.flush();
+        self.flush(true);
     }
 
     fn has_let_go(&self, rank: usize, scope: Scope) -> bool {

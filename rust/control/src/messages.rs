@@ -171,6 +171,7 @@ impl Messenger {
             let gone = self.audit(state, cx, from);
             let (group, _) = state.group(member.id);
             Member::check_open(group)?;
+            let gone = gone.or_else(|| group.membership.status(from));
             // SAFETY: core passes the call's tensors or blocks, which outlive this future.
             let found = unsafe { group.matcher.take(from, &expected, into, &*self.data) }?;
             group.unfinished += usize::from(!matches!(found, None | Some((_, Landing::Inline(_)))));

@@ -32,6 +32,9 @@ pub trait Transport: Send {
     /// stopped before the end of that.
     fn poll(&mut self, deliver: &mut dyn FnMut(usize, &[u8])) -> Result<bool>;
 
+    /// Sends the backlog some day, though nobody may poll again.
+    fn keep_sending(&mut self) {}
+
     /// Completes "rank 3 ...", if a rank that this one has written to is beyond reach.
     fn loss(&mut self, rank: usize) -> Option<String>;
 

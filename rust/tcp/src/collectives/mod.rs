@@ -25,6 +25,8 @@ const BODIES: usize = LANES + 1;
 const STREAMS: usize = 16;
 /// How far all other ranks together may be ahead on each of those two.
 const AHEAD: usize = 8 << 20;
+/// A message's receiver may be busy. Its system takes in this much with room left for the control plane.
+const EAGER: usize = 32 << 10;
 /// Above this, to copy the data with the signature costs more than an exchange.
 const INLINE: usize = 64 << 10;
 
@@ -65,7 +67,8 @@ impl Tcp {
 
     fn channel(&self, number: usize) -> Channel<'_> {
         let lead = match number {
-            MOVES | BODIES => (AHEAD / self.size()).clamp(1, LEAD),
+            MOVES => (AHEAD / self.size()).clamp(1, LEAD),
+            BODIES => (AHEAD / self.size()).clamp(1, EAGER),
             // A lane's operands and results of one window.
             _ => 2 * reduction::WINDOW / self.size().min(FEW),
         };

@@ -63,8 +63,13 @@ impl Link {
         self.is_active()
     }
 
+    /// Whether bytes are waiting that a later poll could send.
+    pub fn has_queued(&self) -> bool {
+        self.broken.is_none() && self.mux.has_output()
+    }
+
     fn may_write(&self) -> bool {
-        self.is_writable && self.mux.has_output() && self.broken.is_none() && !self.is_ending
+        self.is_writable && self.has_queued() && !self.is_ending
     }
 
     fn flush(&mut self) {

@@ -11,6 +11,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, MutexGuard};
+use std::thread;
 use std::time::Duration;
 
 use alcoll_control::{Connector, Transport, TransportProperties};
@@ -30,6 +31,7 @@ pub const YIELDING: Duration = Duration::from_millis(5);
 /// How often in a row the control plane is told of more to read. That gets it past all data that has
 /// come unasked, and does not keep it for the whole of a long transfer.
 const POLLS: usize = 32;
+const PARTING_NAP: Duration = Duration::from_millis(10);
 
 /// A handle on the links.
 #[derive(Clone)]
@@ -53,6 +55,8 @@ pub struct Links {
     /// Those with bytes for the control plane.
     senders: Vec<usize>,
     polls: usize,
+    /// Whether a thread is sending what has been left behind.
+    is_parting: bool,
 }
 
 pub fn refused(what: &str, error: &io::Error) -> Error {
@@ -83,6 +87,7 @@ impl Mesh {
             active: BTreeSet::new(),
             senders: Vec::new(),
             polls: 0,
+            is_parting: false,
         };
         Ok(Self(Arc::new(Shared {
             process: Process::current(),
@@ -212,6 +217,32 @@ impl Transport for Mesh {
 
     fn backlog(&mut self, to: usize) -> usize {
         self.links().by_rank.get_mut(&to).map_or(0, Link::backlog)
+    }
+
+    fn keep_sending(&mut self) {
+        if std::mem::replace(&mut self.links().is_parting, true) {
+            return;
+        }
+        let mesh = Arc::downgrade(&self.0);
+        let send = move || {
+            while let Some(mesh) = mesh.upgrade() {
+                let mut links = lock(&mesh.links);
+                // An error here is the next call's to raise.
+                let _ = links.pump();
+                links.is_parting = links.by_rank.values().any(Link::has_queued);
+                if !links.is_parting {
+                    return;
+                }
+                drop(links);
+                drop(mesh);
+                thread::sleep(PARTING_NAP);
+            }
+        };
+        // Without it, the peers hear at this rank's next call or at its end.
+        let spawned = thread::Builder::new()
+            .name("alcoll-parting".into())
+            .spawn(send);
+        self.links().is_parting &= spawned.is_ok();
     }
 
     fn loss(&mut self, rank: usize) -> Option<String> {
