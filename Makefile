@@ -70,10 +70,11 @@ quick: .venv/.alcoll .venv/.test
 # Longer forms of what `test` runs: see docs/testing.md.
 SEED ?= 0
 FAULTS ?= 1000
+HOSTS ?= 0
 CASES ?= 100000
 
 soak: .venv/.alcoll .venv/.test
-	PYTHONPATH=tests OMP_NUM_THREADS=1 $(BIN)/python -m soak.chaos --seed $(SEED) --faults $(FAULTS)
+	PYTHONPATH=tests OMP_NUM_THREADS=1 $(BIN)/python -m soak.chaos --seed $(SEED) --faults $(FAULTS) --hosts $(HOSTS)
 	SOAK_CALLS=1000000 $(BIN)/pytest -s tests/soak/test_limits.py
 
 fuzz:

@@ -16,6 +16,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "left_out(applies, reason): see harness.host_only")
     config.addinivalue_line("markers", "orphans: lets ranks outlive their launcher for a moment")
     config.addinivalue_line("markers", "alone: `make test` runs it with no other test beside it")
+    config.addinivalue_line("markers", "shm_only(reason): a fault that backend tcp cannot have")
     # A script's background job ignores Ctrl-C. Children would inherit that, but not a handler.
     if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
         signal.signal(signal.SIGINT, lambda *_: None)

@@ -5,6 +5,7 @@ A rank runs a function of the test, and fails the test by failing an assertion.
 
 import os
 import signal
+import socket
 import sys
 import time
 from pathlib import Path
@@ -22,12 +23,19 @@ def slow(*values):
 
 
 class Starter:
-    def __init__(self, jobs):
+    def __init__(self, jobs, backend="shm"):
         self.jobs = jobs
+        self.backend = backend
 
     def job(self, size, main, env=None, wrapper=()):
         """A job whose ranks have yet to be started."""
-        return Job(self.jobs, size, main, env or {}, wrapper)
+        if self.backend != "tcp":
+            return Job(self.jobs, size, main, env or {}, wrapper)
+        settings = {"ALCOLL_BACKEND": "tcp", "ALCOLL_SECRET": self.jobs.env["TEST_MARK"]}
+        job = Job(self.jobs, size, main, settings | (env or {}), wrapper)
+        # Rank 0 can then listen at the port that is kept for the job.
+        self.jobs.sockets[-1].setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        return job
 
     def start(self, size, main, env=None, wrapper=()):
         job = self.job(size, main, env, wrapper)

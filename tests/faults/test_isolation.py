@@ -44,6 +44,7 @@ def test_two_jobs_never_meet(ranks, differing):
 
 
 @needs_root
+@pytest.mark.shm_only("the secret admits a rank to tcp")
 def test_another_user_with_the_same_variables_does_not_join(ranks):
     def main(rank):
         if "STRANGER" in os.environ:
@@ -71,6 +72,7 @@ def listening_address(pid):
 
 
 @needs_root
+@pytest.mark.shm_only("it has no shared memory")
 def test_shared_memory_is_not_handed_to_another_user(ranks):
     def main(rank):
         if rank == 0:

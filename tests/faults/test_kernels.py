@@ -89,6 +89,7 @@ def test_an_interrupted_wait_for_a_graph_pairs_no_wrong_calls(ranks):
     ranks.run(2, main)
 
 
+@pytest.mark.shm_only("only shm shows a rank that has left and still runs")
 def test_a_rank_whose_kernel_lost_a_peer_outlives_it(ranks):
     def main(rank):
         def dawdle():

@@ -25,6 +25,7 @@ from faults.rank import (
 )
 from harness.toolchains import ROOT
 from launch.steps import post, wait_for
+from oneccl.rank import written
 
 import alcoll
 
@@ -247,7 +248,8 @@ def test_an_error_says_whether_data_was_changed(ranks):
         pid = blocked(1)
         stop(pid)
         handle = midway.allreduce_(x, async_op=True)
-        until(lambda: (x[: 1 << 20] != 1).any())
+        # On tcp nothing is folded until the peer has sent its part.
+        until(lambda: (x[: 1 << 20] != 1).any() or written() > 1 << 20)
         kill(pid)
         with raises(alcoll.PeerError, "Data may have been changed in part"):
             handle.wait()

@@ -47,17 +47,18 @@ def test_the_thread_runs_from_the_first_async_call_until_shutdown(ranks):
     def main(rank):
         alcoll.allreduce(bytearray(8 << 20))
         alcoll.world().dup().barrier()
-        assert len(os.listdir("/proc/self/task")) == 1
+        assert len(os.listdir("/proc/self/task")) == 1 + dialers
         for comm in (alcoll.world(), alcoll.world().dup()):
             if rank == 0:
                 comm.barrier(async_op=True).wait()
             else:
                 comm.barrier()
         until(lambda: len(progress_threads()) == (rank == 0))
-        assert len(os.listdir("/proc/self/task")) == 2 - rank
+        assert len(os.listdir("/proc/self/task")) == 2 - rank + dialers
         alcoll.shutdown()
         until(lambda: len(os.listdir("/proc/self/task")) == 1)
 
+    dialers = int(ranks.backend == "tcp")
     ranks.run(2, main)
 
 

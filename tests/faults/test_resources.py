@@ -87,6 +87,7 @@ def test_failed_start_ups_leak_nothing(ranks):
     job.finish()
 
 
+@pytest.mark.shm_only("tests/cluster/test_tcp.py has its limits")
 def test_a_communicator_takes_one_descriptor_and_bounded_memory(ranks):
     def main(rank):
         descriptors = holdings()[0]
@@ -117,6 +118,7 @@ def test_start_up_without_descriptors_can_be_repeated(ranks, first):
 
 
 @pytest.mark.parametrize("spare", [0, 1])
+@pytest.mark.shm_only("a split needs no descriptor")
 def test_a_split_without_descriptors_fails_on_all_ranks(ranks, spare):
     def main(rank):
         comm = alcoll.world().dup()

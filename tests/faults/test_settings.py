@@ -108,7 +108,7 @@ def test_log_levels(ranks, level):
         lines = output.splitlines()
         assert all(line.startswith("alcoll: ") for line in lines)
         assert bool(lines) == (level in ("info", "debug"))
-        assert (f"rank {rank} of 2 uses backend shm" in output) == bool(lines)
+        assert (f"rank {rank} of 2 uses backend {ranks.backend}" in output) == bool(lines)
         started = [line for line in lines if f"rank {rank} starts" in line]
         if level == "debug":
             assert len(started) == 2

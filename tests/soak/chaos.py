@@ -9,6 +9,7 @@ import signal
 import sys
 import time
 
+from harness.namespaces import Network
 from soak import job, verdict
 from soak.program import Fault, Program, Step, generate
 
@@ -41,6 +42,7 @@ def main():
     parser.add_argument("--faults", type=int, default=1000, help="stop once so many have struck")
     parser.add_argument("--limit", type=float, default=1, help="seconds that a PeerError may take")
     parser.add_argument("--patience", type=float, default=30, help="seconds that a job may take")
+    parser.add_argument("--hosts", type=int, default=0, help="made-up ones, for backend tcp")
     parser.add_argument("--sabotage", choices=SABOTAGES, help="run one job that must be found bad")
     options = parser.parse_args()
     for name in [name for name in os.environ if name.startswith("ALCOLL_")]:
@@ -50,11 +52,13 @@ def main():
     # Or each rank's last collection would copy all of this process's pages.
     gc.freeze()
 
+    # The hosts end with this process.
+    hosts = Network(options.hosts).hosts if options.hosts else ()
     programs = map(generate, itertools.count(options.seed))
     faults, errors, waits = collections.Counter(), collections.Counter(), [0]
     jobs, bad, started = 0, [], time.monotonic()
     for program in [_sabotaged(options.sabotage)] if options.sabotage else programs:
-        record = job.run(program, options.patience)
+        record = job.run(program, options.patience, hosts)
         if problems := list(verdict.problems(program, record, options.limit)):
             _explain(program, record, problems)
             bad.append(program.seed)

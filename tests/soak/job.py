@@ -1,9 +1,11 @@
 """Runs one random job. Ranks are forks of this process, which has NumPy but not alcoll, and no
 launcher ends the survivors of a fault."""
 
+import ctypes
 import faulthandler
 import json
 import os
+import random
 import shutil
 import signal
 import sys
@@ -27,7 +29,22 @@ class Record:
     litter: list[str] = field(default_factory=list)
 
 
-def _become(program, rank, folder, gate):
+def _move(program, rank, hosts):
+    """Enters the network of the host that the seed chooses, and gives the rank's variables."""
+    layout = random.Random(program.seed).choices(hosts, k=program.size)
+    with open(f"/proc/{layout[rank].pid}/ns/net") as network:
+        assert ctypes.CDLL(None).setns(network.fileno(), 0) == 0
+    return {
+        "ALCOLL_BACKEND": "tcp",
+        "ALCOLL_SECRET": f"the secret of job {program.seed}",
+        "MASTER_ADDR": layout[0].address,
+        "MASTER_PORT": "29500",
+        "LOCAL_RANK": str(layout[:rank].count(layout[rank])),
+        "LOCAL_WORLD_SIZE": str(layout.count(layout[rank])),
+    }
+
+
+def _become(program, rank, folder, gate, hosts):
     """Ends as any script does, through Python's exit handlers."""
     os.setpgid(0, 0)
     os.chdir(folder / "work")
@@ -37,6 +54,7 @@ def _become(program, rank, folder, gate):
     faulthandler.register(signal.SIGUSR1)
     # On one host the address only names the job.
     job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": f"{os.getppid()}", "TMPDIR": os.getcwd()}
+    job |= _move(program, rank, hosts) if hosts else {}
     os.environ.update(job, RANK=str(rank), WORLD_SIZE=str(program.size))
     player = Rank(program, rank, os.open(folder / "events", os.O_WRONLY | os.O_APPEND))
     # All start together, once the last has imported alcoll and closed its end.
@@ -92,7 +110,7 @@ def _end(pids, record):
             pass
 
 
-def run(program, patience):
+def run(program, patience, hosts=()):
     """A rank that still runs after `patience` seconds has hung."""
     assert "alcoll" not in sys.modules
     folder = Path(tempfile.mkdtemp(prefix="alcoll-soak-"))
@@ -102,7 +120,7 @@ def run(program, patience):
     shared = set(Path("/dev/shm").glob("*alcoll*"))
     sys.stdout.flush()
     for rank in range(program.size):
-        pids[rank] = os.fork() or _become(program, rank, folder, gate)
+        pids[rank] = os.fork() or _become(program, rank, folder, gate, hosts)
     try:
         for end in gate:
             os.close(end)

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from harness.namespaces import need_namespaces
 
 pytestmark = pytest.mark.slow
 
@@ -18,8 +19,11 @@ def chaos(jobs, *options):
 
 # Sixteen ranks share the second in which each must hear of a fault.
 @pytest.mark.alone
-def test_random_jobs_survive_random_faults(jobs):
-    result = chaos(jobs, "--faults=60")
+@pytest.mark.parametrize(("hosts", "faults"), [(0, 60), (3, 25)], ids=["shm", "tcp"])
+def test_random_jobs_survive_random_faults(jobs, hosts, faults):
+    if hosts:
+        need_namespaces()
+    result = chaos(jobs, f"--faults={faults}", f"--hosts={hosts}")
     assert result.returncode == 0, result.stdout + result.stderr
     assert "PeerError':" in result.stdout
 
