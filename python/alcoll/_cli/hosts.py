@@ -16,7 +16,7 @@ class Layout(NamedTuple):
     blocks: list[tuple[int, int]]
     # The index of this host, if it has ranks.
     here: int | None
-    # "Slurm" or "PBS", if the hosts are its allocation.
+    # "Slurm", "PBS" or "LSF", if the hosts are its allocation.
     scheduler: str | None = None
 
     @property
@@ -52,7 +52,8 @@ class Layout(NamedTuple):
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group(
-        "ranks and hosts", "The hosts default to the Slurm or PBS allocation, else to this host."
+        "ranks and hosts",
+        "The hosts default to the Slurm, PBS or LSF allocation, else to this host.",
     )
     group.add_argument(
         "-n",

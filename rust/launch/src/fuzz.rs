@@ -54,6 +54,17 @@ proptest! {
     }
 
     #[test]
+    fn so_does_an_lsf_allocation(
+        list in soup(r" n| m| N|\[N-N\]|[\t:é]"),
+        variable in prop::sample::select(&["LSB_MCPU_HOSTS", "LSB_HOSTS"]),
+        size in count(),
+        per_host in count(),
+    ) {
+        let found = Hosts::from_variables(&|name| (name == variable).then(|| format!("n{list}")));
+        check(found.map(|found| found.unwrap().1), size, per_host);
+    }
+
+    #[test]
     fn cpus_that_are_read_can_be_written(text in soup(r"N|N-N|,N|0x|[-,+f é\n]")) {
         if let Some(list) = cpus::parse_list(&text) {
             prop_assert_eq!(cpus::parse_list(&cpus::join(&list, ",")), Some(list));

@@ -1,4 +1,4 @@
-//! The hosts that Slurm or PBS has given to the current job.
+//! The hosts that Slurm, PBS or LSF has given to the current job.
 
 use std::path::Path;
 use std::{env, fmt, iter};
@@ -12,6 +12,8 @@ pub enum Scheduler {
     Slurm,
     /// PBS Pro, OpenPBS or Torque.
     Pbs,
+    /// IBM Spectrum LSF.
+    Lsf,
 }
 
 impl fmt::Display for Scheduler {
@@ -19,6 +21,7 @@ impl fmt::Display for Scheduler {
         f.pad(match self {
             Self::Slurm => "Slurm",
             Self::Pbs => "PBS",
+            Self::Lsf => "LSF",
         })
     }
 }
@@ -37,14 +40,41 @@ impl Hosts {
         if let Some((name, list)) = lists.find_map(|name| Some((name, env(name)?))) {
             return Ok(Some((Scheduler::Slurm, slurm(env, name, &list)?)));
         }
-        let Some(path) = env("PBS_NODEFILE") else {
-            return Ok(None);
-        };
-        let mut hosts =
-            Self::from_file(Path::new(&path)).map_err(|error| error.at("PBS_NODEFILE"))?;
-        hosts.origin = "the PBS allocation".into();
-        Ok(Some((Scheduler::Pbs, hosts)))
+        if let Some(hosts) = file(env, "PBS_NODEFILE", Scheduler::Pbs) {
+            return Ok(Some((Scheduler::Pbs, hosts?)));
+        }
+        // LSB_HOSTS is last because LSF leaves it out of a large job's environment.
+        let hosts = (lsf_list(env, "LSB_MCPU_HOSTS", true))
+            .or_else(|| file(env, "LSB_DJOB_HOSTFILE", Scheduler::Lsf))
+            .or_else(|| lsf_list(env, "LSB_HOSTS", false));
+        Ok(hosts.transpose()?.map(|hosts| (Scheduler::Lsf, hosts)))
     }
+}
+
+/// A file with a line for each slot.
+fn file(env: Variables, variable: &str, scheduler: Scheduler) -> Option<Result<Hosts, HostError>> {
+    let hosts = Hosts::from_file(Path::new(&env(variable)?));
+    let origin = format!("the {scheduler} allocation");
+    Some((hosts.map(|hosts| Hosts { origin, ..hosts })).map_err(|error| error.at(variable)))
+}
+
+/// Reads `a 2 b 1` if the list `has_counts`, and otherwise `a a b`.
+fn lsf_list(env: Variables, variable: &str, has_counts: bool) -> Option<Result<Hosts, HostError>> {
+    let list = env(variable).filter(|list| !list.trim().is_empty())?;
+    let read = || {
+        let mut hosts = Hosts::new("the LSF allocation");
+        let mut words = list.split_whitespace();
+        while let Some(name) = words.next() {
+            let count = has_counts.then(|| words.next().and_then(number).unwrap_or(0));
+            if count == Some(0) {
+                let name = quote(name);
+                refuse!("{name} has no number of slots: expected a list such as \"a 4 b 2\"");
+            }
+            hosts.add_all(name, Slots { count, most: None })?;
+        }
+        hosts.finish()
+    };
+    Some(read().map_err(|error| error.at(variable)))
 }
 
 /// A node has a slot for each task that was asked for, and `--ppn` may go up to its CPUs.
