@@ -159,3 +159,10 @@ def test_mpiexec_takes_hosts_cores_and_network_from_it_without_a_warning(jobs, n
     assert [line for line in complaints if not re.search("I_MPI_FALLBACK|setpgid", line)] == []
     assert any("I_MPI_FALLBACK" in line for line in complaints) == (mpi == "impi")
     jobs.until(lambda: not jobs.alive())
+
+
+def test_the_users_secret_is_named_for_open_mpi_and_not_shown(jobs):
+    command = [*jobs.alcoll, "env", "-H", "a,b"]
+    text = jobs.finish(jobs.popen(command, {"ALCOLL_SECRET": "hunter2"}, text=True)).stdout
+    assert "-x ALCOLL_SECRET'" in text
+    assert "hunter2" not in text

@@ -32,6 +32,7 @@ impl Tuning {
     pub fn for_job(&self, user: &Variables) -> Settings {
         let mut settings = Settings::new(user);
         self.fabric.describe(&mut settings);
+        keep_hangups(&mut settings);
         self.fabric
             .describe_launchers(&interfaces::list(), &mut settings);
         settings
@@ -120,6 +121,7 @@ impl Tuning {
     ) -> Result<(Settings, Vec<Settings>), String> {
         let mut host = Settings::new(user);
         self.fabric.describe(&mut host);
+        keep_hangups(&mut host);
         self.fabric
             .describe_interface(&interfaces::list(), &mut host)?;
         threads::describe_host(self, layout, &mut host);
@@ -146,4 +148,10 @@ impl Tuning {
                     ..PlacementOptions::default()
                 }
     }
+}
+
+/// UCX comes with MPI, NCCL's plugins and some builds of torch. As it loads, it replaces whatever a
+/// process does at SIGHUP by a switch to its debug log.
+fn keep_hangups(out: &mut Settings) {
+    out.set("UCX_DEBUG_SIGNO", 0, "UCX leaves SIGHUP to the program");
 }

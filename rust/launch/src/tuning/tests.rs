@@ -50,6 +50,7 @@ fn a_rank_is_told_its_threads_workers_and_loaders() {
         ("ALCOLL_LOADER_CPUS", "6;14"),
         ("CCL_WORKER_COUNT", "1"),
         ("CCL_WORKER_AFFINITY", "7,15"),
+        ("UCX_DEBUG_SIGNO", "0"),
     ];
     assert_eq!(
         values,
@@ -111,10 +112,9 @@ fn a_launchers_binding_is_kept_and_threads_fit_it() {
     let (cpus, values) = within(2, 1);
     assert_eq!((cpus, &*values["OMP_NUM_THREADS"]), (None, "6"));
     assert_eq!(values["CCL_WORKER_AFFINITY"], "15,15");
-    assert_eq!(
-        within(4, 2),
-        (None, [("OMP_NUM_THREADS", "4".to_owned())].into())
-    );
+    let shared = [("OMP_NUM_THREADS", "4"), ("UCX_DEBUG_SIGNO", "0")];
+    let shared = shared.map(|(name, value)| (name, value.to_owned()));
+    assert_eq!(within(4, 2), (None, shared.into()));
 }
 
 #[test]
