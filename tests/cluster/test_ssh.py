@@ -21,7 +21,7 @@ from launch.test_terminal import Terminal
 pytestmark = pytest.mark.timeout(90)
 
 OVER_TCP = str(SSH_DOUBLE / "ssh-over-tcp")
-HASTY = {"ALCOLL_SSH_TIMEOUT": "3"}
+HASTY = {"ALCOLL_LINK_TIMEOUT": "3"}
 
 # Its child is in a session of its own, and ignores SIGTERM.
 STUBBORN = """
@@ -113,13 +113,13 @@ def test_ranks_meet_where_the_list_says_localhost_and_this_hosts_name_is_loopbac
         "sed 's/^192.0.2.1 node0/127.0.1.1 node0/' /etc/hosts >/dev/shm/hosts;"
         "mountpoint -q /etc/hosts; cat /dev/shm/hosts >/etc/hosts"
     )
-    rank = "import alcoll; alcoll.barrier(); print(alcoll.local_size(), os.environ['MASTER_ADDR'])"
+    rank = "import alcoll; print(alcoll.allreduce(rank + 1), os.environ['MASTER_ADDR'])"
     for hosts in ("localhost:2,node1", "node0:2,node1"):
         command = [*jobs.alcoll, "run", "-H", hosts, *jobs.python(rank, packages=True)]
         env = {"PATH": f"{SSH_DOUBLE}:/usr/bin:/bin"}
         result = jobs.finish(jobs.popen([*network.hosts[0].enter, *command], env, text=True))
         assert result.returncode == 0, result.stderr
-        assert sorted(result.stdout.splitlines()) == ["1 192.0.2.1", *["2 192.0.2.1"] * 2]
+        assert result.stdout.splitlines() == ["6 192.0.2.1"] * 3
 
 
 def test_the_port_is_free_on_rank_0s_host(jobs, network, start):
@@ -128,7 +128,8 @@ def test_the_port_is_free_on_rank_0s_host(jobs, network, start):
     holder = jobs.popen(holder, {"RANK": "0"})
     jobs.ready(1)
     rank = ["sh", "-c", "echo $MASTER_ADDR:$MASTER_PORT"]
-    result = jobs.finish(start("node1,node0", rank, env={"ALCOLL_PORTS": "5000-5020"}))
+    env = {"ALCOLL_PORTS": "5000-5020", "ALCOLL_LINK_TIMEOUT": "inf"}
+    result = jobs.finish(start("node1,node0", rank, env=env))
     assert result.stdout.split() == ["node1:5020"] * 2
     result = jobs.finish(start("node1,node0", rank, env={"ALCOLL_PORTS": "5000-5019"}))
     assert "node1: no port of ALCOLL_PORTS=5000-5019 is free" in result.stderr
@@ -264,6 +265,12 @@ def test_an_unknown_host_and_an_unknown_command(jobs, start):
     jobs.until(lambda: not jobs.alive())
 
 
+def test_a_timeout_that_is_no_number_is_refused(jobs, start):
+    result = jobs.finish(start("node1", ["true"], env={"ALCOLL_LINK_TIMEOUT": "soon"}))
+    assert result.returncode == 2
+    assert 'ALCOLL_LINK_TIMEOUT is "soon"' in result.stderr
+
+
 def test_ctrl_c_while_a_host_does_not_answer(jobs, start):
     launcher = start("node0,node1", ["true"], env=wrapped(jobs, "touch dialled; sleep 600"))
     jobs.posted("dialled")
@@ -347,6 +354,16 @@ def test_a_stopped_launcher_and_a_stalled_reader_lose_nothing(jobs, start):
     with open(reader) as lines:
         assert sum(map(int, lines)) == 500_000 * 500_001
     assert stalled.wait(20) == 0
+
+
+def test_ctrl_z_while_ranks_start_stops_them_all(jobs, start):
+    rank = ["sh", "-c", "echo $$ >>pids; exec sleep 600"]
+    launcher = start("node1:200", rank, start_new_session=False, process_group=0)
+    jobs.posted("pids")
+    launcher.send_signal(signal.SIGTSTP)
+    jobs.until(lambda: sum(jobs.state(pid) == "T" for pid in jobs.alive()) == 1 + 200)
+    launcher.kill()
+    jobs.until(lambda: not jobs.alive())
 
 
 @pytest.mark.slow

@@ -64,6 +64,9 @@ def test_a_hostfile_from_windows_keeps_its_order(jobs):
         ("--ppn 3 -n 4", SLURM, "n08/0 n08/1 n08/2 n09/0"),
         ("-H a", SLURM, "a/0"),
         ("", {"PBS_NODEFILE": "nodes"}, "b/0 b/1 a/0"),
+        ("", {"LSB_MCPU_HOSTS": "c 1 a 2 ", "LSB_DJOB_HOSTFILE": "nodes"}, "c/0 a/0 a/1"),
+        ("", {"LSB_DJOB_HOSTFILE": "nodes", "LSB_HOSTS": "c"}, "b/0 b/1 a/0"),
+        ("--ppn 1", {"LSB_HOSTS": "b b a a"}, "b/0 a/0"),
     ],
 )
 def test_where_hosts_come_from(jobs, options, env, expected):
@@ -87,6 +90,21 @@ def test_where_hosts_come_from(jobs, options, env, expected):
 def test_bad_hosts(jobs, options, message):
     (jobs.folder / "bad").write_text("a\nb:two\n")
     result = run(jobs, "--dry-run", *options.split(), "true")
+    assert (result.returncode, result.stdout) == (2, "")
+    assert message in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("options", "hosts", "message"),
+    [
+        ("", "a 2 b", 'LSB_MCPU_HOSTS: "b" has no number of slots'),
+        ("", "a b", 'LSB_MCPU_HOSTS: "a" has no number of slots'),
+        ("", "-oProxyCommand 1", "not a host name"),
+        ("--ppn 3", "a 2 b 4", "the LSF allocation allows 2 on a"),
+    ],
+)
+def test_bad_allocations_of_lsf(jobs, options, hosts, message):
+    result = run(jobs, "--dry-run", *options.split(), "true", env={"LSB_MCPU_HOSTS": hosts})
     assert (result.returncode, result.stdout) == (2, "")
     assert message in result.stderr
 
@@ -167,8 +185,6 @@ def test_ssh_is_planned_where_there_is_no_other_launcher(jobs):
 @pytest.mark.parametrize(
     ("hosts", "env", "message"),
     [
-        ("a", {"ALCOLL_SSH_TIMEOUT": "soon"}, "seconds from 2 up, not 'soon'"),
-        ("a", {"ALCOLL_SSH_TIMEOUT": "0"}, "seconds from 2 up, not '0'"),
         ("a", {"ALCOLL_SSH": "ssh '"}, "is not a command"),
         ("a", {"ALCOLL_PORTS": "9-1"}, "ALCOLL_PORTS must be a range"),
         ("a:1025", {}, "a host takes from 1 to 1024 ranks"),

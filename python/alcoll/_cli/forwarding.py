@@ -49,7 +49,7 @@ def for_mpiexec(env: Mapping[str, str]) -> list[str]:
 
 
 def for_ssh(env: Mapping[str, str]) -> dict[str, str]:
-    """The scheduler's id goes too: ranks that differ in it take each other for another job's."""
+    """The scheduler's job id goes too: programs name their files by it, and no login sets it."""
     return {name: env[name] for name in (*_past_a_login(env), *_JOB_IDS) if name in env}
 
 

@@ -12,6 +12,7 @@ import sys
 import tempfile
 from typing import NoReturn
 
+from alcoll import _native
 from alcoll._cli import forwarding, launchers, start, tuning
 from alcoll._cli.hosts import Layout
 
@@ -60,6 +61,9 @@ class Handover:
         return [self.launcher.program, *flags, *self._rank]
 
     def execute(self) -> NoReturn:
+        # Slurm itself ends a step that has lost a node.
+        if not (self._layout.is_local or isinstance(self.launcher, launchers.Srun)):
+            _native.start_watchdog()
         with tempfile.TemporaryFile("w") as file:
             file.write(self.hostfile)
             file.flush()

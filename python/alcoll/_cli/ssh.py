@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import math
 import os
 import shlex
 import shutil
@@ -23,9 +22,6 @@ _FOR_PYTHON = ("LD_LIBRARY_PATH", "PYTHONHOME", "PYTHONPATH", "PYTHONUSERBASE")
 # has no quote, backslash or "!" that csh or fish would read otherwise within single quotes.
 _BOOTSTRAP = 'echo; while IFS= read -r v && [ -n "$v" ]; do export "$v"; done; exec "$@"'
 
-_TIMEOUT = 7.0
-_LEAST_TIMEOUT = 2.0
-
 
 class SshJob:
     def __init__(self, layout: Layout, args: argparse.Namespace, command: list[str]) -> None:
@@ -37,7 +33,6 @@ class SshJob:
         self._env = forwarding.outside_a_step(forwarding.inherited())
         self._ssh = _program(args.launcher)
         self._ports = forwarding.ports(self._env)
-        self._timeout = _timeout()
         self.forwarded = forwarding.for_ssh(self._env)
         defaults = {"PYTHONUNBUFFERED": "1", **tuning.job_variables(args)}
         # What is set for the job, as opposed to inherited.
@@ -66,7 +61,7 @@ class SshJob:
             command = [sys.executable, *_AGENT] if is_here else self.login(name)
             hosts.append((name, command, is_here, ranks))
         preamble, description = self._preamble(), self._description()
-        return _native.run_over_ssh(hosts, preamble, description, self._ports, self._timeout)
+        return _native.run_over_ssh(hosts, preamble, description, self._ports)
 
     def _preamble(self) -> bytes:
         lines = []
@@ -103,17 +98,3 @@ def _program(wanted: str | None) -> list[str]:
         return [text] if shutil.which(text) else shlex.split(text) or ["ssh"]
     except ValueError as error:
         raise ValueError(f"ALCOLL_SSH={text!r} is not a command: {error}") from None
-
-
-def _timeout() -> float:
-    text = os.environ.get("ALCOLL_SSH_TIMEOUT")
-    try:
-        seconds = float(text or _TIMEOUT)
-    except ValueError:
-        seconds = math.nan
-    if not seconds >= _LEAST_TIMEOUT:
-        raise ValueError(
-            f"ALCOLL_SSH_TIMEOUT must be a number of seconds from {_LEAST_TIMEOUT:g} up, "
-            f"not {text!r}"
-        )
-    return seconds

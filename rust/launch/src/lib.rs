@@ -12,9 +12,11 @@ mod preflight;
 mod procfs;
 mod run;
 pub mod tuning;
+mod watchdog;
 
 pub use hosts::{HostError, Hosts, MAX_RANKS, RankMap, Scheduler};
 pub use identity::{EnvError, Identity, Launcher, identify};
 pub use placement::{Bind, Layout, PlacementOptions, Share, Topology};
 pub use preflight::preflight;
 pub use run::{Placement, Plan, run, ssh};
+pub use watchdog::start_watchdog;

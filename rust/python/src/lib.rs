@@ -31,7 +31,7 @@ mod _native {
         cli::hosts::HostList,
         cli::ssh::{Agent, run_over_ssh},
         cli::tuning::{job_settings, local_cpus, mpirun_settings, rank_setup},
-        cli::{plan_job, run_job},
+        cli::{plan_job, run_job, start_watchdog},
         device::{DeviceGroup, order_streams, side_stream, sycl_device},
         errors::{BackendError, CollectiveTimeout, Error, MismatchError, PeerError},
         graph::{describe, next_call, tensorflow_register, xla_handler, xla_register},

@@ -6,6 +6,7 @@ pub mod tuning;
 
 use std::ffi::OsString;
 use std::io::{self, Write};
+use std::time::Duration;
 
 use alcoll_launch::Plan;
 use pyo3::exceptions::PyValueError;
@@ -52,6 +53,16 @@ pub fn run_job(
         let _ = writeln!(io::stderr(), "alcoll run: warning: {warning}");
     }
     Ok(py.detach(|| alcoll_launch::run(&plan))?)
+}
+
+/// Watches over this process, which is about to become mpiexec.
+#[pyfunction]
+pub fn start_watchdog() -> PyResult<()> {
+    Ok(alcoll_launch::start_watchdog(link_timeout()?)?)
+}
+
+fn link_timeout() -> PyResult<Duration> {
+    alcoll_core::link_timeout().map_err(|error| PyValueError::new_err(error.to_string()))
 }
 
 fn plan(size: usize, command: &[OsString], request: Option<Request>) -> PyResult<Plan> {

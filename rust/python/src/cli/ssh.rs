@@ -1,7 +1,6 @@
 //! The bindings behind `alcoll run --launcher ssh`, at both ends.
 
 use std::ffi::OsString;
-use std::time::Duration;
 
 use alcoll_launch::ssh;
 use pyo3::exceptions::PyValueError;
@@ -18,7 +17,6 @@ pub fn run_over_ssh(
     preamble: Vec<u8>,
     description: Vec<u8>,
     ports: Option<(u16, u16)>,
-    timeout: f64,
 ) -> PyResult<u8> {
     let hosts = (hosts.into_iter()).map(|(name, command, is_here, ranks)| ssh::Host {
         name,
@@ -31,7 +29,7 @@ pub fn run_over_ssh(
         preamble,
         description,
         ports,
-        timeout: Duration::try_from_secs_f64(timeout).unwrap_or(Duration::MAX),
+        timeout: super::link_timeout()?,
     };
     Ok(py.detach(|| ssh::run(&job))?)
 }

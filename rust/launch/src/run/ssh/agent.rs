@@ -145,13 +145,13 @@ impl Session<'_> {
         let link = &mut self.agent.link;
         let sinks = vec![link.source(Stream::Stdout)?, link.source(Stream::Stderr)?];
         let mut output = Output::to(sinks)?;
-        let mut told = Stage::Starting;
+        let (mut told, mut suspension) = (Stage::Starting, None);
         while told < Stage::Swept {
             let events = self.exchange(Some(&ranks))?;
             for order in mem::take(&mut self.orders) {
                 match order {
-                    Order::Signal(libc::SIGSTOP) => front::send_signal(self.front, Signal::STOP),
-                    Order::Signal(libc::SIGCONT) => front::send_signal(self.front, Signal::CONT),
+                    Order::Signal(libc::SIGSTOP) => suspension = Some(Signal::STOP),
+                    Order::Signal(libc::SIGCONT) => suspension = Some(Signal::CONT),
                     order => ranks.order(order),
                 }
             }
@@ -159,6 +159,10 @@ impl Session<'_> {
                 self.agent.link.send(&Message::Report(report));
             }
             let stage = ranks.stage().min(Stage::Swept);
+            // A rank that was stopped before its `exec` would hold up this process.
+            if let Some(signal) = suspension.take_if(|_| stage > Stage::Starting) {
+                front::send_signal(self.front, signal);
+            }
             if mem::replace(&mut told, stage) != stage {
                 self.agent.link.send(&Message::Stage(stage));
             }

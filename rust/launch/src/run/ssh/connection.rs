@@ -229,7 +229,7 @@ impl<'a> Connection<'a> {
             State::Over => EXIT_TIMEOUT,
         };
         if self.link.beat() >= limit {
-            let remedy = "If it is only slow, raise ALCOLL_SSH_TIMEOUT.";
+            let remedy = "If it is only slow, raise ALCOLL_LINK_TIMEOUT.";
             self.fail(&format!("no answer for {} s", limit.as_secs_f64()), remedy);
         } else if self.state != State::Connecting && !self.link.has_unsent() {
             self.link.send(&Message::Heartbeat);
