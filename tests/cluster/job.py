@@ -19,6 +19,8 @@ _TORCHRUN = {
 class SpreadJob(Job):
     def __init__(self, cluster, layout, main, env):
         settings = {"ALCOLL_LOG": "info", "OPENBLAS_NUM_THREADS": "1"}
+        # The hosts share a home, and so a secret.
+        settings["HOME"] = str(cluster.jobs.folder)
         super().__init__(cluster.jobs, len(layout), main, settings | env, wrapper=())
         for name in ("WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"):
             del self.env[name]

@@ -90,3 +90,16 @@ def fork_a_child():
     """The child has copies of this rank's sockets, and stays until the hosts go."""
     if os.fork() == 0:
         idle()
+
+
+def listening():
+    """The addresses and ports at which anything on this host listens."""
+    found = []
+    for family, table in [(socket.AF_INET, "tcp"), (socket.AF_INET6, "tcp6")]:
+        for row in Path("/proc/self/net", table).read_text().splitlines()[1:]:
+            _, local, _, state, *_ = row.split()
+            words, port = local.split(":")
+            packed = np.frombuffer(bytes.fromhex(words), ">u4").astype("=u4").tobytes()
+            if state == "0A":
+                found.append((socket.inet_ntop(family, packed), int(port, 16)))
+    return found

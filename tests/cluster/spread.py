@@ -6,6 +6,7 @@ and runs a job on them.
 
 import itertools
 import os
+import secrets
 import subprocess
 import sys
 
@@ -52,6 +53,17 @@ def by_hand(layout, rank):
     }
 
 
+def as_kubeflow(layout, rank):
+    """Nothing says which ranks share a host."""
+    return {name: value for name, value in by_hand(layout, rank).items() if "LOCAL" not in name}
+
+
+def as_pmi(layout, rank):
+    """A double of Cray PALS or Flux with no MPI: their variables, and the two that a user adds."""
+    ours = as_kubeflow(layout, rank)
+    return {"PMI_RANK": ours.pop("RANK"), "PMI_SIZE": ours.pop("WORLD_SIZE"), **ours}
+
+
 def as_srun(layout, rank):
     """A double of srun without PMI: the variables that it sets, and the two that a user adds."""
     ours = by_hand(layout, rank)
@@ -77,9 +89,10 @@ def main(launcher, layout, *command):
         if launcher != "hand":
             words, env = under_mpiexec(network, launcher, layout, command, dict(os.environ))
             return subprocess.run(words, env=env).returncode
+        env = os.environ | {"ALCOLL_SECRET": secrets.token_hex(16)}
         ranks = [
             subprocess.Popen(
-                [*network.hosts[int(index)].enter, *command], env=os.environ | by_hand(layout, rank)
+                [*network.hosts[int(index)].enter, *command], env=env | by_hand(layout, rank)
             )
             for rank, index in enumerate(layout)
         ]

@@ -92,8 +92,8 @@ def test_an_address_out_of_reach_fails_quickly_and_is_named(cluster):
         assert time.monotonic() - began < 20
 
     job = cluster.job("01", main)
-    # No such name, no such host, and no route. RFC 5737 sets the last aside too.
-    for address in ("nowhere.invalid", VACANT_ADDRESS, "198.51.100.1"):
+    # Not a name, no such host, and no route. RFC 5737 sets the last aside too.
+    for address in ("node0:29500", VACANT_ADDRESS, "198.51.100.1"):
         job.start(1, MASTER_ADDR=address)
     job.finish()
 

@@ -22,6 +22,7 @@ INTERFACE = "eth0"
 SUBNET = "192.0.2.0/24"
 # In the subnet, but no host has it.
 VACANT_ADDRESS = "192.0.2.200"
+DOCKER_ADDRESS = "172.17.0.1"
 # The folder of the double of ssh, which works from one of these hosts to another.
 SSH_DOUBLE = Path(__file__).parents[1] / "doubles/ssh"
 
@@ -49,6 +50,14 @@ mount -t sysfs sysfs sys
 for folder in class/net devices/virtual/net; do mount --bind sys/$folder /sys/$folder; done
 umount sys
 rm -r hosts nsswitch.conf boot_id sys
+"""
+
+# As Docker leaves it while a container runs: up, with the same address on every host.
+_DOCKER_SETUP = f"""
+ip link add name docker0 up type bridge
+ip address add {DOCKER_ADDRESS}/16 dev docker0
+ip link add name veth0 up master docker0 type veth peer name veth1
+ip link set veth1 up
 """
 
 
@@ -116,6 +125,12 @@ class Host(_Namespace):
         self.name = f"node{index}"
         self.address = f"192.0.2.{index + 1}"
 
+    def resolve(self, name: str, *addresses: str) -> None:
+        """From now on, `name` stands for these addresses on this host."""
+        path = Path(f"/proc/{self.pid}/root/etc/hosts")
+        kept = [line for line in path.read_text().splitlines() if name not in line.split()]
+        path.write_text("\n".join([*kept, *(f"{address} {name}" for address in addresses), ""]))
+
     def traffic(self) -> Traffic:
         """The bytes that have crossed this host's link, with headers."""
         table = Path(f"/proc/{self.pid}/net/dev").read_text()
@@ -124,9 +139,12 @@ class Host(_Namespace):
 
 
 class Network:
-    """Hosts node0, node1 and so on. Closing it kills whatever still runs on them."""
+    """Hosts node0, node1 and so on. Closing it kills whatever still runs on them.
 
-    def __init__(self, count: int) -> None:
+    With `docker`, each has a docker0 that comes before its real interface.
+    """
+
+    def __init__(self, count: int, *, docker: bool = False) -> None:
         with contextlib.ExitStack() as stack:
             self._switch = stack.enter_context(contextlib.closing(_Namespace()))
             self.hosts = [stack.enter_context(contextlib.closing(Host(i))) for i in range(count)]
@@ -135,6 +153,8 @@ class Network:
                 f"{host.address} {host.name} # holder {host.pid}\n" for host in self.hosts
             )
             for host in self.hosts:
+                if docker:
+                    host.shell(_DOCKER_SETUP)
                 self._switch.shell(
                     f"ip link add name {host.name} up master switch type veth"
                     f" peer name {INTERFACE} netns {host.pid}"

@@ -20,7 +20,7 @@ from alcoll._c10d.store import StoreExchange
 from alcoll._native import BackendError, Communicator, Groups, identity
 
 # These leave it open which processes belong together, and where they run.
-_VAGUE_LAUNCHERS = ("no launcher", "RANK and WORLD_SIZE")
+_VAGUE_LAUNCHERS = ("no launcher", "RANK and WORLD_SIZE", "the arguments of init")
 
 # The ranks in torch's order. It makes no call, so it outlasts the failure of any group.
 _parent: Communicator | None = None
@@ -103,7 +103,7 @@ def _world(store: Any, rank: int, size: int, timeout: float) -> Communicator:
     if not is_launched:
         Groups.adopt(exchange.place())
     # torch's store has the port at which alcoll's ranks would meet.
-    with _bootstrap.locating(exchange.rendezvous):
+    with _bootstrap.lending(exchange):
         alcoll.init(timeout=timeout)
     alcoll.init(timeout=Groups.default_timeout())
     _adopted = None if is_launched else alcoll.world()

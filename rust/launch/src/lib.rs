@@ -5,7 +5,7 @@ mod exit_mark;
 mod fuzz;
 mod hosts;
 mod identity;
-mod interfaces;
+pub mod interfaces;
 mod peer_loss;
 mod placement;
 mod preflight;
@@ -15,7 +15,7 @@ pub mod tuning;
 mod watchdog;
 
 pub use hosts::{HostError, Hosts, MAX_RANKS, RankMap, Scheduler};
-pub use identity::{EnvError, Identity, Launcher, identify};
+pub use identity::{EnvError, Identity, Launcher, first_slurm_node, identify, job_identifiers};
 pub use placement::{Bind, Layout, PlacementOptions, Share, Topology};
 pub use preflight::preflight;
 pub use run::{Placement, Plan, run, ssh};

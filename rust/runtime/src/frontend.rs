@@ -6,21 +6,30 @@ use std::time::Duration;
 use alcoll_core::{Interrupt, Result, bail};
 use alcoll_launch::Identity;
 use alcoll_plugin::Catalog;
-use alcoll_tcp::Rendezvous;
 
-/// A language's binding. The defaults are enough for a Rust program whose ranks share a host.
+/// A language's binding. The defaults are enough for a Rust program on backends shm and tcp.
 pub trait Frontend {
     /// The installation's plugins.
     fn catalog(&self) -> Result<Catalog> {
         bail!(
             Backend,
-            "this program has no plugins, so its ranks must share a host and use backend shm."
+            "this program has no plugins, so it must use backend shm or tcp."
         )
     }
 
-    /// Where ranks on several hosts meet if there is no MPI.
-    fn rendezvous(&self, _identity: &Identity, _timeout: Duration) -> Result<Rendezvous> {
-        bail!(Backend, "this program's ranks must share a host.")
+    /// If the ranks share a store of torch's, this host's name for the others. It may not wait.
+    fn store_host(&self, _identity: &Identity) -> Result<Option<String>> {
+        Ok(None)
+    }
+
+    /// Gives all ranks the `note` of rank 0, through that store.
+    fn share(
+        &self,
+        _identity: &Identity,
+        _note: Option<&str>,
+        _timeout: Duration,
+    ) -> Result<String> {
+        bail!(Backend, "this program has no store.")
     }
 
     /// Sets or removes a variable for the processes that this one starts. Rust has no safe way.

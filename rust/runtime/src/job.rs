@@ -10,11 +10,12 @@ use alcoll_core::{
 };
 use alcoll_device::BackendPreference;
 use alcoll_launch::Identity;
+use alcoll_tcp::Address;
 
 use crate::registry::{Choice, MpiComm, Selection};
 
 /// What the program asks for, in place of what the environment says.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Default)]
 pub struct Options {
     /// In place of `ALCOLL_BACKEND`.
     pub backend: Option<Choice>,
@@ -22,6 +23,19 @@ pub struct Options {
     pub timeout: Option<Duration>,
     /// In place of the launcher's ranks.
     pub comm: Option<MpiComm>,
+    /// In place of the launcher's variables, for this start-up and all later ones.
+    pub seat: Option<Seat>,
+}
+
+/// A process's place in a job that no launcher describes.
+#[derive(Clone, PartialEq)]
+pub struct Seat {
+    /// Less than `size`.
+    pub rank: usize,
+    /// The number of ranks.
+    pub size: usize,
+    /// Where rank 0 waits for the others.
+    pub address: Address,
 }
 
 /// This process as a rank, from start-up to shutdown.

@@ -4,12 +4,13 @@
 
 mod frontend;
 mod job;
+mod meeting;
 mod registry;
 mod runtime;
 
 pub use alcoll_core::{Error, Op, Result};
-pub use alcoll_tcp::Rendezvous;
+pub use alcoll_tcp::Address;
 pub use frontend::{Frontend, Standalone};
-pub use job::{Job, Options, Scalar};
+pub use job::{Job, Options, Scalar, Seat};
 pub use registry::{Choice, Ending, MpiComm};
 pub use runtime::Runtime;

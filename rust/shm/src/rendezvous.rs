@@ -72,7 +72,9 @@ impl Rendezvous {
             );
         }
         let mut role = Role::Undecided;
-        if self.size == 1 {
+        if let Some(segment) = self.completed() {
+            return Ok(segment.clone());
+        } else if self.size == 1 {
             return self.enter(Segment::create(1)?).cloned();
         }
         poll::until(|cx| {
@@ -84,6 +86,11 @@ impl Rendezvous {
             step
         })
         .await
+    }
+
+    /// The segment, once all ranks have joined.
+    pub fn completed(&self) -> Option<&Arc<Segment>> {
+        (self.segment.get()).filter(|it| self.size == 1 || it.header().complete.load(SeqCst) != 0)
     }
 
     fn awaited(&self) -> Vec<usize> {

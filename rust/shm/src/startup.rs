@@ -64,6 +64,16 @@ impl LocalStartup {
             .collect()
     }
 
+    /// Only waits for all ranks, which `connect` then need not.
+    pub fn gather(&self) -> Work<'_> {
+        Box::pin(async { self.meet().await.map(drop) })
+    }
+
+    /// Whether all ranks have come.
+    pub fn has_gathered(&self) -> bool {
+        self.rendezvous.completed().is_some()
+    }
+
     async fn meet(&self) -> Result<Arc<Segment>> {
         let lost = |rank| {
             let text = || {

@@ -66,6 +66,17 @@ impl Key {
         }
     }
 
+    /// 32 bits that follow from the key, and may be public.
+    pub(crate) fn label(&self) -> u32 {
+        u32::from_le_bytes(
+            *self
+                .derive(b"label")
+                .secret
+                .first_chunk()
+                .expect("it is longer"),
+        )
+    }
+
     /// The key of one start-up of the job. The nonce may be public.
     pub fn derive(&self, nonce: &[u8]) -> Self {
         Self {

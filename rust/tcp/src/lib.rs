@@ -3,8 +3,10 @@
 mod bootstrap;
 mod collectives;
 mod handshake;
-mod link;
 mod mesh;
 
-pub use bootstrap::{Rendezvous, TcpStartup};
+pub use bootstrap::{
+    Address, Listener, Meeting, Met, Place, Ports, Rendezvous, Rival, Secret, TcpStartup, Wait,
+    source_towards,
+};
 pub use handshake::{Handshake, Key, Refusal};

@@ -1,7 +1,7 @@
 //! How each launcher shows itself, and how its variables give an identity.
 
 use super::environment::Environment;
-use super::{EnvError, Identity, Launcher, slurm};
+use super::{EnvError, HOSTS_JOB_VARIABLE, Identity, Launcher, slurm};
 
 /// The random id that `alcoll run` gives to a job.
 pub(crate) const JOB_VARIABLE: &str = "ALCOLL_JOB_ID";
@@ -109,6 +109,39 @@ const HYDRA: Convention = Convention {
 const PMI: Convention = Convention {
     is_present: |env| !(HYDRA.is_present)(env) && (env.has("PMI_RANK") || env.has("PMI_SIZE")),
     daemons: &[],
+    read: |env| {
+        let world @ (_, size) = world(env, "PMI_RANK", ["PMI_RANK", "PMI_SIZE"])?;
+        let local = if env.has("PMI_LOCAL_SIZE") {
+            Some(guess_local(
+                env,
+                world,
+                ["PMI_LOCAL_RANK", "PMI_LOCAL_SIZE"],
+            )?)
+        } else if env.has("PALS_LOCAL_SIZE") {
+            Some(guess_local(
+                env,
+                world,
+                ["PALS_LOCAL_RANKID", "PALS_LOCAL_SIZE"],
+            )?)
+        } else {
+            let hosts = env.number("FLUX_JOB_NNODES", 1..=MAX_SIZE)?;
+            hosts.map(|hosts| if hosts == 1 { world } else { (0, 1) })
+        };
+        let job = match env.describe(&["FLUX_JOB_ID", "PALS_APID"]) {
+            ids if ids.is_empty() || size == 1 => starter(env, &HYDRA, size)?,
+            ids => ids,
+        };
+        let launcher = match local {
+            Some((_, local_size)) if local_size == size => Launcher::Hydra,
+            _ => Launcher::Pmi,
+        };
+        Ok(identity(
+            launcher,
+            world,
+            local.unwrap_or(world),
+            format!("hydra{job}"),
+        ))
+    },
     ..HYDRA
 };
 
@@ -122,12 +155,16 @@ pub(super) const BY_HAND: Convention = Convention {
     daemons: &[],
     read: |env| {
         let world = world(env, "RANK", ["RANK", "WORLD_SIZE"])?;
-        let local = local(env, world, ["LOCAL_RANK", "LOCAL_WORLD_SIZE"])?;
+        let local = guess_local(env, world, ["LOCAL_RANK", "LOCAL_WORLD_SIZE"])?;
         // Ancestors are of no use here: these ranks may come from different terminals.
         // The size is left out, so that ranks which disagree on it meet and find that out.
         let job = match world.1 {
             1 => alone(env).job,
-            _ => format!("by-hand{}", master(env)),
+            _ => format!(
+                "by-hand{}{}",
+                master(env),
+                identifiers(env, Launcher::ByHand)
+            ),
         };
         Ok(identity(Launcher::ByHand, world, local, job))
     },
@@ -150,6 +187,27 @@ pub(super) const SIZELESS: Convention = Convention {
 pub(super) fn alone(env: &dyn Environment) -> Identity {
     let job = format!("alone pid={}", env.pid());
     identity(Launcher::Alone, (0, 1), (0, 1), job)
+}
+
+pub(super) fn identifiers(env: &dyn Environment, launcher: Launcher) -> String {
+    const SCHEDULERS: [&str; 8] = [
+        "SLURM_JOB_ID",
+        "SLURM_RESTART_COUNT",
+        "PBS_JOBID",
+        "LSB_JOBID",
+        "LSB_JOBINDEX",
+        "FLUX_JOB_ID",
+        "PALS_APID",
+        "TORCHELASTIC_RUN_ID",
+    ];
+    match launcher {
+        // These may reach other hosts through ssh, where the scheduler's variables stay behind.
+        Launcher::OpenMpi | Launcher::Hydra => env.describe(&["PMIX_NAMESPACE"]),
+        Launcher::ByHand if env.has(HOSTS_JOB_VARIABLE) => env.describe(&[HOSTS_JOB_VARIABLE]),
+        Launcher::Srun => env.describe(&SCHEDULERS) + &env.describe(&["SLURM_STEP_ID"]),
+        // Not the step: scripts start one job's ranks with an srun for each host.
+        _ => env.describe(&SCHEDULERS),
+    }
 }
 
 pub(super) fn master(env: &dyn Environment) -> String {
@@ -204,6 +262,17 @@ fn local(
         (None, Some(local_size)) if local_size != size => Err(env.missing(size_name, rank_name)),
         _ => Ok((rank, size)),
     }
+}
+
+/// The same where the ranks will find out for themselves, so that either may be left out.
+fn guess_local(
+    env: &dyn Environment,
+    (rank, size): (usize, usize),
+    [rank_name, size_name]: [&'static str; 2],
+) -> Result<(usize, usize), EnvError> {
+    let local_size = env.number(size_name, 1..=size)?.unwrap_or(size);
+    let local_rank = env.number(rank_name, 0..=local_size - 1)?;
+    Ok((local_rank.unwrap_or(rank % local_size), local_size))
 }
 
 /// Stands in for a job id: the process that started this host's ranks.

@@ -31,10 +31,14 @@ pub enum Launcher {
     OpenMpi,
     /// The `mpiexec` of MPICH or Intel MPI, or another launcher that sets their PMI variables.
     Hydra,
+    /// One that sets the PMI variables, as Cray PALS and Flux do, and may use several hosts.
+    Pmi,
     /// Slurm's `srun`.
     Srun,
     /// Anything else that sets `RANK` and `WORLD_SIZE`.
     ByHand,
+    /// The program itself, which has told `init` its rank.
+    Init,
     /// No launcher: a world of one.
     Alone,
 }
@@ -46,6 +50,8 @@ impl fmt::Display for Launcher {
             Self::Torchrun => "torchrun",
             Self::OpenMpi => "Open MPI's mpirun",
             Self::Hydra => "Hydra's mpiexec",
+            Self::Pmi => "PMI_RANK and PMI_SIZE",
+            Self::Init => "the arguments of init",
             Self::Srun => "srun",
             Self::ByHand => "RANK and WORLD_SIZE",
             Self::Alone => "no launcher",
@@ -72,6 +78,22 @@ pub struct Identity {
 }
 
 impl Identity {
+    /// For a rank that has been told its place, and that rank 0 is at `address`.
+    pub fn told(rank: usize, size: usize, address: &str) -> Self {
+        let job = format!("init {address}{}", job_identifiers(Launcher::Init));
+        launchers::identity(Launcher::Init, (rank, size), (rank, size), job)
+    }
+
+    /// Whether the launcher knows which ranks share this host. If not, `local_rank` and
+    /// `local_size` are a guess until the ranks have met.
+    pub fn is_placed(&self) -> bool {
+        self.size == 1
+            || !matches!(
+                self.launcher,
+                Launcher::ByHand | Launcher::Pmi | Launcher::Init
+            )
+    }
+
     /// Whether the launcher has seen `rank` end. False when unknown: only `alcoll run` tells.
     pub fn has_exited(&self, rank: usize) -> bool {
         (self.supervised_job()).is_some_and(|job| exit_mark::is_set(&job, rank))
@@ -94,6 +116,16 @@ impl Identity {
             _ => None,
         }
     }
+}
+
+/// The ids that schedulers and `launcher` have given this job, which are the same on all its hosts.
+pub fn job_identifiers(launcher: Launcher) -> String {
+    launchers::identifiers(&environment::ThisProcess::default(), launcher)
+}
+
+/// The first host of this Slurm step.
+pub fn first_slurm_node() -> Option<String> {
+    slurm::first_node(&environment::ThisProcess::default())
 }
 
 /// Reads this process's identity from its environment.

@@ -24,6 +24,18 @@ fn step(env: &dyn Environment) -> Option<String> {
     env.get("SLURM_STEP_ID").or_else(|| env.get("SLURM_STEPID"))
 }
 
+/// The first of a list such as `node[03-08,11],other`.
+pub(super) fn first_node(env: &dyn Environment) -> Option<String> {
+    let list = (env.get("SLURM_STEP_NODELIST")).or_else(|| env.get("SLURM_JOB_NODELIST"))?;
+    let mut pieces = list.split('[');
+    let mut names = pieces.next()?.to_owned();
+    for piece in pieces {
+        let (range, rest) = piece.split_once(']')?;
+        names.extend([range.split(['-', ',']).next()?, rest]);
+    }
+    names.split(',').next().map(str::to_owned)
+}
+
 fn read(env: &dyn Environment) -> Result<Identity, EnvError> {
     let step = step(env).ok_or_else(|| env.missing("SLURM_PROCID", "SLURM_STEP_ID"))?;
     // Under `srun --preserve-env`, SLURM_NTASKS describes the allocation and not the step.

@@ -99,7 +99,29 @@ fn each_launcher_is_read() {
         (TORCHRUN, Torchrun, [5, 8, 1, 4]),
         (OPEN_MPI, OpenMpi, [3, 4, 1, 2]),
         (HYDRA, Hydra, [2, 3, 2, 3]),
-        ("PMI_RANK=1 PMI_SIZE=2", Hydra, [1, 2, 1, 2]),
+        ("PMI_RANK=1 PMI_SIZE=2", Pmi, [1, 2, 1, 2]),
+        (
+            "PMI_RANK=1 PMI_SIZE=2 FLUX_JOB_NNODES=1",
+            Hydra,
+            [1, 2, 1, 2],
+        ),
+        ("PMI_RANK=1 PMI_SIZE=2 FLUX_JOB_NNODES=2", Pmi, [1, 2, 0, 1]),
+        (
+            "PMI_RANK=3 PMI_SIZE=4 PALS_RANKID=3 PALS_LOCAL_RANKID=0 PALS_LOCAL_SIZE=2",
+            Pmi,
+            [3, 4, 0, 2],
+        ),
+        (
+            "PMI_RANK=1 PMI_SIZE=2 PMI_LOCAL_RANK=1 PMI_LOCAL_SIZE=2",
+            Hydra,
+            [1, 2, 1, 2],
+        ),
+        ("RANK=2 WORLD_SIZE=3 LOCAL_RANK=0", ByHand, [2, 3, 0, 3]),
+        (
+            "RANK=3 WORLD_SIZE=4 LOCAL_WORLD_SIZE=2",
+            ByHand,
+            [3, 4, 1, 2],
+        ),
         (SRUN, Srun, [5, 7, 1, 2]),
         ("RANK=2 WORLD_SIZE=3", ByHand, [2, 3, 2, 3]),
         ("RANK=2 WORLD_SIZE=3 LOCAL_RANK=2", ByHand, [2, 3, 2, 3]),
@@ -133,6 +155,21 @@ fn srun_is_read_from_the_step() {
     for plugin in ["PMI_RANK=5 PMI_SIZE=7", "PMIX_RANK=5"] {
         let process = rank(&format!("{SRUN} {plugin}"));
         assert_eq!(process.place(), (Launcher::Srun, [5, 7, 1, 2]));
+    }
+}
+
+#[test]
+fn the_first_node_of_a_step_is_found() {
+    for (list, first) in [
+        ("a", "a"),
+        ("a,b[1-2]", "a"),
+        ("n[03-08,11],b", "n03"),
+        ("r[1,3]n[7-8]x", "r1n7x"),
+    ] {
+        let process = rank(&format!(
+            "SLURM_JOB_NODELIST=other SLURM_STEP_NODELIST={list}"
+        ));
+        assert_eq!(super::slurm::first_node(&process).unwrap(), first);
     }
 }
 
@@ -284,6 +321,14 @@ fn the_job_key_follows_the_job_and_not_the_rank() {
         (SRUN, "SLURM_PROCID=4", "SLURM_JOB_ID=10"),
         (SRUN, "SLURM_PROCID=4", "SLURM_RESTART_COUNT=1"),
         (by_hand, "RANK=0", "MASTER_PORT=2"),
+        (by_hand, "RANK=0", "SLURM_JOB_ID=2"),
+        (by_hand, "RANK=0", "PBS_JOBID=2.head"),
+        (by_hand, "RANK=0", "LSB_JOBID=2"),
+        (
+            "PMI_RANK=1 PMI_SIZE=2 FLUX_JOB_ID=f1",
+            "PMI_RANK=0",
+            "FLUX_JOB_ID=f2",
+        ),
     ] {
         let job = |change| rank(base).set(change).identity().job;
         assert_eq!(job(""), job(peer));

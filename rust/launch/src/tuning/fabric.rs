@@ -218,6 +218,7 @@ impl Fabric {
             Network::Tcp => out.set("UCX_NET_DEVICES", name, "the TCP traffic of MPICH over UCX"),
             _ => {}
         }
+        out.set("ALCOLL_INTERFACE", name, "the links of backend tcp");
         out.set("CCL_KVS_IFACE", name, "oneCCL's start-up traffic");
         out.set(
             "NCCL_SOCKET_IFNAME",

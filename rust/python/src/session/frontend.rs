@@ -2,14 +2,12 @@
 
 use std::any::Any;
 use std::cell::OnceCell;
-use std::net::{SocketAddr, TcpListener};
-use std::os::fd::{FromRawFd, RawFd};
 use std::time::Duration;
 
 use alcoll_core::{Error, ErrorKind, Interrupt, Result};
-use alcoll_launch::{Identity, Launcher};
+use alcoll_launch::Identity;
 use alcoll_plugin::Catalog;
-use alcoll_runtime::{Frontend, Rendezvous, Runtime};
+use alcoll_runtime::{Frontend, Runtime};
 use pyo3::exceptions::PySystemExit;
 use pyo3::prelude::*;
 
@@ -53,21 +51,27 @@ impl Frontend for Interpreter<'_> {
         plugins::catalog(self.py)
     }
 
-    fn rendezvous(&self, identity: &Identity, timeout: Duration) -> Result<Rendezvous> {
-        let is_srun = identity.launcher == Launcher::Srun;
-        let arguments = (identity.rank, is_srun, timeout.as_secs_f64());
-        let (name, hosts, port, key, listener): (_, Vec<String>, _, _, Option<RawFd>) =
-            self.run(|py| {
-                let bootstrap = py.import("alcoll._bootstrap")?;
-                bootstrap.call_method1("locate", arguments)?.extract()
-            })?;
-        let address = |ip: &String| Some(SocketAddr::new(ip.parse().ok()?, port));
-        Ok(Rendezvous {
-            name,
-            addresses: hosts.iter().filter_map(address).collect(),
-            key,
-            // SAFETY: Python has let go of this listening socket.
-            listener: listener.map(|descriptor| unsafe { TcpListener::from_raw_fd(descriptor) }),
+    fn store_host(&self, identity: &Identity) -> Result<Option<String>> {
+        self.run(|py| {
+            // Most jobs have none, and need not import anything to find that out.
+            let modules = py.import("sys")?.getattr("modules")?;
+            let has_agent = std::env::var_os("TORCHELASTIC_USE_AGENT_STORE").is_some();
+            if !has_agent && !modules.contains("torch.distributed")? {
+                return Ok(None);
+            }
+            let bootstrap = py.import("alcoll._bootstrap")?;
+            bootstrap
+                .call_method1("store_host", (identity.size,))?
+                .extract()
+        })
+    }
+
+    fn share(&self, identity: &Identity, note: Option<&str>, timeout: Duration) -> Result<String> {
+        let arguments = (note, identity.rank, identity.size, timeout.as_secs_f64());
+        self.run(|py| {
+            py.import("alcoll._bootstrap")?
+                .call_method1("share", arguments)?
+                .extract()
         })
     }
 

@@ -7,8 +7,8 @@ mod frontend;
 use std::sync::Arc;
 
 use alcoll_core::{Communicator, timeout_from_seconds};
-use alcoll_launch::Identity;
-use alcoll_runtime::{Choice, Job, MpiComm, Options, Runtime};
+use alcoll_launch::{Identity, MAX_RANKS};
+use alcoll_runtime::{Address, Choice, Job, MpiComm, Options, Runtime, Seat};
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
@@ -55,14 +55,24 @@ pub fn world(py: Python<'_>) -> PyResult<Py<PyCommunicator>> {
 ///
 /// `timeout` is how many seconds a call may stand still. A repeat changes only that.
 /// `comm` is an mpi4py communicator whose ranks are to be the world.
+/// `rank`, `size` and `address` go together, and describe a job that has no launcher. The address
+/// is `"host:port"`, with rank 0's host and a free port there.
 #[pyfunction]
-#[pyo3(signature = (backend=None, timeout=None, *, comm=None))]
+#[pyo3(signature = (backend=None, timeout=None, *, comm=None, rank=None, size=None, address=None))]
 pub fn init(
     py: Python<'_>,
     backend: Option<&str>,
     timeout: Option<f64>,
     comm: Option<&Bound<'_, PyAny>>,
+    rank: Option<i128>,
+    size: Option<i128>,
+    address: Option<&str>,
 ) -> PyResult<()> {
+    let seat = seat(rank, size, address).map_err(PyValueError::new_err)?;
+    if seat.is_some() && comm.is_some() {
+        let problem = "init takes either comm, or rank, size and address";
+        return Err(PyValueError::new_err(problem));
+    }
     let duration = |seconds| {
         let problem = format!("timeout must be a positive number of seconds, not {seconds}");
         timeout_from_seconds(seconds).ok_or(PyValueError::new_err(problem))
@@ -71,8 +81,47 @@ pub fn init(
         timeout: timeout.map(duration).transpose()?,
         backend: Choice::parse(backend).map_err(raise)?,
         comm: comm.map(mpi_comm).transpose()?,
+        seat,
     };
     join(py, options).map(drop)
+}
+
+fn seat(
+    rank: Option<i128>,
+    size: Option<i128>,
+    address: Option<&str>,
+) -> Result<Option<Seat>, String> {
+    let (Some(rank), Some(size), Some(address)) = (rank, size, address) else {
+        let given = [
+            ("rank", rank.is_some()),
+            ("size", size.is_some()),
+            ("address", address.is_some()),
+        ];
+        let missing: Vec<_> = given.iter().filter(|it| !it.1).map(|it| it.0).collect();
+        return match missing.len() {
+            3 => Ok(None),
+            _ => Err(format!(
+                "init lacks {}. Pass rank, size and address together, as in init(rank=0, size=2, address=\"node1:29500\").",
+                missing.join(" and ")
+            )),
+        };
+    };
+    if !(1..=MAX_RANKS as i128).contains(&size) {
+        return Err(format!("size must be from 1 to {MAX_RANKS}, not {size}"));
+    } else if !(0..size).contains(&rank) {
+        return Err(format!("rank must be from 0 to {}, not {rank}", size - 1));
+    }
+    let address = Address::parse(address).ok_or_else(|| {
+        format!(
+            "address must be rank 0's host and a port from 1 to 65535, such as \"node1:29500\" or \"[2001:db8::1]:29500\", not {address:?}"
+        )
+    })?;
+    let (rank, size) = (rank as usize, size as usize);
+    Ok(Some(Seat {
+        rank,
+        size,
+        address,
+    }))
 }
 
 fn mpi_comm(comm: &Bound<'_, PyAny>) -> PyResult<MpiComm> {

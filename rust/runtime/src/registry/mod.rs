@@ -1,26 +1,30 @@
 //! Which backend a job gets, and what that backend needs after start-up and at exit.
 
+mod interface;
 mod network;
+mod one_host;
 
 use std::sync::{Arc, OnceLock};
 
 use alcoll_algos::{ClusterStartup, host_label};
 use alcoll_control::{Connector, ControlStartup};
-use alcoll_core::{Result, Settings, Startup, World, bail};
+use alcoll_core::{Result, Startup, World, bail};
 use alcoll_device::BackendPreference::{self, Auto, Nccl, OneCcl, Transfer};
-use alcoll_launch::Identity;
+use alcoll_launch::{Identity, Launcher};
 pub use alcoll_mpi::{Ending, finish, is_borrowed};
 use alcoll_plugin::{Catalog, oneccl};
 use alcoll_shm::LocalStartup;
 
 use crate::frontend::Frontend;
-pub use network::MpiComm;
-use network::{Network, Site};
+use crate::meeting::local_startup;
+use network::Network;
+pub use network::{MpiComm, Site};
+use one_host::ShmIfOneHost;
 
 /// The backends that a user can name.
 const BACKENDS: &[Choice] = &[
     Choice::new("shm", Auto, Host::Network(|site| site.shm())),
-    Choice::new("tcp", Auto, Host::Network(|site| site.tcp("tcp"))),
+    Choice::new("tcp", Auto, Host::Network(|site| site.tcp())),
     Choice::new("mpi", Auto, Host::Network(|site| site.mpi())),
     Choice::new("nccl", Nccl, Host::Automatic),
     Choice::new("oneccl", OneCcl, Host::Data(alcoll_oneccl::connector)),
@@ -78,19 +82,19 @@ pub struct Selection {
     /// In place of the network's own.
     data: Option<DataBackend>,
     checks: bool,
-    /// This rank's number on its host and how many are there, as the ranks themselves have found.
+    /// This rank's number on its host and how many are there, as the launcher has said.
+    stated: (usize, usize),
+    /// The same as the ranks themselves have found.
     found: Arc<OnceLock<(usize, usize)>>,
 }
 
 impl Selection {
-    /// With `comm`, `identity` takes its rank and size.
-    pub fn new(
-        frontend: &dyn Frontend,
-        choice: Option<Choice>,
-        comm: Option<MpiComm>,
-        identity: &mut Identity,
-        settings: &Settings,
-    ) -> Result<Self> {
+    /// Ranks that have to find out where they are wait for each other here.
+    pub fn new(choice: Option<Choice>, mut site: Site<'_>) -> Result<Self> {
+        let Site {
+            frontend, settings, ..
+        } = site;
+        let stated = (site.identity.local_rank, site.identity.local_size);
         let choice = choice.unwrap_or(Choice::new("auto", Auto, Host::Automatic));
         // Host transfer serves any kind of device, so it is tried only on the first tensor.
         if choice.device == Nccl {
@@ -98,12 +102,6 @@ impl Selection {
                 frontend.catalog()?.load(name)?.devices().transpose()?;
             }
         }
-        let mut site = Site {
-            frontend,
-            comm,
-            identity,
-            settings,
-        };
         let (network, data) = match choice.host {
             Host::Network(network) => (network(&mut site)?, None),
             Host::Data(data) => (site.automatic(choice.name)?, Some(data)),
@@ -116,6 +114,7 @@ impl Selection {
             network,
             data,
             checks,
+            stated,
             found: Arc::default(),
         })
     }
@@ -146,8 +145,11 @@ impl Selection {
             ..
         } = *identity;
         // Only the ranks themselves can tell which of a foreign communicator's share a host.
-        let is_one_host = local_size == size
-            && !matches!(&self.network, Network::Mpi(startup) if startup.is_foreign());
+        let (is_foreign, is_guess) = match &self.network {
+            Network::Mpi(startup) => (startup.is_foreign(), !identity.is_placed()),
+            _ => (false, false),
+        };
+        let is_one_host = local_size == size && !is_foreign && !is_guess;
         // SYCL tensors may bring in oneCCL later, whatever the backend.
         oneccl::describe_job(oneccl::Job {
             is_one_host,
@@ -174,12 +176,22 @@ impl Selection {
             return Ok(flat);
         }
         let found = self.found.clone();
-        Ok(Arc::new(ClusterStartup {
+        let cluster = Arc::new(ClusterStartup {
             flat,
             local: Box::new(LocalStartup::within),
             host: host_label(),
             found: Box::new(move |rank, size| _ = found.set((rank, size))),
             rank,
+            size,
+        });
+        if !is_guess || is_foreign || self.data.is_some() || self.choice.name == "mpi" {
+            return Ok(cluster);
+        }
+        let (local, found) = (local_startup(identity), self.found.clone());
+        Ok(Arc::new(ShmIfOneHost {
+            cluster,
+            local,
+            found,
             size,
         }))
     }
@@ -190,8 +202,14 @@ impl Selection {
             alcoll_mpi::shut_down_before_finalize(Arc::downgrade(world));
             let local = (startup.local()).unwrap_or((identity.local_rank, identity.local_size));
             // MPICH takes a host that its list names twice for two hosts.
-            let found = self.found.get().filter(|(_, size)| *size > local.1);
+            let found = self
+                .found
+                .get()
+                .filter(|(_, size)| *size > local.1 || !identity.is_placed());
             (identity.local_rank, identity.local_size) = *found.unwrap_or(&local);
+        } else if identity.launcher == Launcher::Torchrun && self.stated.1 < identity.local_size {
+            // Several agents on one host each number their own GPUs from 0.
+            (identity.local_rank, identity.local_size) = self.stated;
         }
     }
 

@@ -8,9 +8,11 @@ use alcoll_launch::{Identity, Launcher};
 use alcoll_mpi::MpiStartup;
 use alcoll_plugin::Family;
 use alcoll_shm::LocalStartup;
-use alcoll_tcp::TcpStartup;
+use alcoll_tcp::{Address, TcpStartup};
 
+use super::interface;
 use crate::frontend::Frontend;
+use crate::meeting::{Found, Search, Ways, local_startup};
 
 /// An MPI communicator of the program's own, whose ranks are to be the world.
 #[derive(Clone, Copy)]
@@ -27,7 +29,9 @@ pub struct MpiComm {
 pub struct Site<'a> {
     pub frontend: &'a dyn Frontend,
     pub comm: Option<MpiComm>,
-    /// With `comm`, it takes that rank and size.
+    /// From `init`, in place of `MASTER_ADDR` and `MASTER_PORT`.
+    pub address: Option<&'a Address>,
+    /// With `comm`, it takes that rank and size. Ranks that meet here correct its local ones.
     pub identity: &'a mut Identity,
     pub settings: &'a Settings,
 }
@@ -61,6 +65,7 @@ impl Site<'_> {
         match self.identity.launcher {
             Launcher::OpenMpi => Some(Family::OpenMpi),
             Launcher::Hydra => Some(Family::Mpich),
+            Launcher::Pmi if std::env::var_os("PMIX_RANK").is_none() => Some(Family::Mpich),
             _ => None,
         }
     }
@@ -69,71 +74,101 @@ impl Site<'_> {
         self.identity.local_size == self.identity.size
     }
 
-    /// Whether the job spans hosts, and its launcher brings no MPI.
-    pub fn needs_tcp(&self) -> Result<bool> {
-        if self.is_one_host() || self.comm.is_some() || self.family().is_some() {
-            return Ok(false);
+    /// Whether the launcher can start an MPI.
+    fn brings_mpi(&self) -> Result<bool> {
+        let channels: &[_] = match self.identity.launcher {
+            Launcher::OpenMpi | Launcher::Hydra => return Ok(true),
+            // srun starts MPI only if told to, or if the site has set it up so.
+            Launcher::Srun => &["PMI_RANK", "PMIX_RANK", "PMI_FD", "PMI_CONTROL_PORT"],
+            Launcher::Pmi => &["PMI_PORT", "PMIX_RANK", "PMI_FD", "PMI_CONTROL_PORT"],
+            _ => &[],
+        };
+        let has_pmi = channels.iter().any(|name| std::env::var_os(name).is_some());
+        Ok(has_pmi && Family::is_built(&self.frontend.catalog()?))
+    }
+
+    fn refuse_comm(&self) -> Result<()> {
+        if self.comm.is_some() {
+            bail!(
+                Value,
+                "comm needs backend mpi. Leave ALCOLL_BACKEND and init's backend unset."
+            );
         }
-        // srun starts MPI only if told to, or if the site has set it up so.
-        let variables = ["PMI_RANK", "PMIX_RANK", "PMI_FD", "PMI_CONTROL_PORT"];
-        let has_pmi = variables
-            .iter()
-            .any(|name| std::env::var_os(name).is_some());
-        Ok(!(self.identity.launcher == Launcher::Srun
-            && has_pmi
-            && Family::is_built(&self.frontend.catalog()?)))
+        Ok(())
     }
 
     /// `data` names the data backend, which must be the same on all ranks.
     pub fn automatic(&mut self, data: &str) -> Result<Network> {
-        if self.needs_tcp()? {
-            self.tcp(data)
-        } else if self.is_one_host() && self.comm.is_none() {
+        if self.comm.is_none() && self.identity.is_placed() && self.is_one_host() {
             self.shm()
-        } else {
+        } else if self.comm.is_some() || self.brings_mpi()? {
             self.mpi()
+        } else {
+            self.search(Ways::Either, data)
         }
     }
 
-    pub fn tcp(&self, data: &str) -> Result<Network> {
+    /// Waits for all ranks, and takes their word for where they are.
+    fn search(&mut self, ways: Ways, data: &str) -> Result<Network> {
+        let Self {
+            frontend,
+            address,
+            settings,
+            ..
+        } = *self;
+        let found = Search {
+            frontend,
+            identity: self.identity,
+            settings,
+            address,
+            data,
+        }
+        .run(ways)?;
         let Identity { rank, size, .. } = *self.identity;
-        if self.comm.is_some() {
-            bail!(
-                Value,
-                "comm needs backend mpi. Leave ALCOLL_BACKEND and init's backend unset."
-            );
-        } else if size == 1 {
-            return self.shm();
-        }
-        let rendezvous = (self.frontend).rendezvous(self.identity, self.settings.timeout)?;
-        let startup = TcpStartup::new(rendezvous, rank, size, self.settings.check, data)?;
-        Ok(Network::Tcp(Arc::new(startup)))
+        let (local, network) = match found {
+            Found::OneHost(startup) => ((rank, size), Network::Shm(startup)),
+            Found::Tcp(met) if met.place.local_size == size && ways == Ways::Either => {
+                let name = format!("met {:?}", met.place.nonce);
+                let startup = LocalStartup::new(&name, rank, size, |_| false);
+                ((rank, size), Network::Shm(Arc::new(startup)))
+            }
+            Found::Tcp(met) => {
+                if met.place.local_size < size {
+                    interface::pass_on(frontend, rank, met.own)?;
+                }
+                let local = (met.place.local_rank, met.place.local_size);
+                (local, Network::Tcp(Arc::new(TcpStartup::new(met))))
+            }
+        };
+        (self.identity.local_rank, self.identity.local_size) = local;
+        Ok(network)
     }
 
-    pub fn shm(&self) -> Result<Network> {
+    pub fn tcp(&mut self) -> Result<Network> {
+        self.refuse_comm()?;
+        match self.identity.size {
+            1 => self.shm(),
+            _ => self.search(Ways::Tcp, "tcp"),
+        }
+    }
+
+    pub fn shm(&mut self) -> Result<Network> {
         let Identity {
             launcher,
-            rank,
             size,
             local_size,
             ..
         } = *self.identity;
-        if self.comm.is_some() {
-            bail!(
-                Value,
-                "comm needs backend mpi. Leave ALCOLL_BACKEND and init's backend unset."
-            );
-        } else if !self.is_one_host() {
+        self.refuse_comm()?;
+        if !self.is_one_host() {
             bail!(
                 Backend,
                 "{launcher} put only {local_size} of the {size} ranks on this host, and backend shm reaches no other. Run all ranks on one host, or leave ALCOLL_BACKEND and init's backend unset."
             );
+        } else if !self.identity.is_placed() {
+            return self.search(Ways::Shm, "shm");
         }
-        let watched = self.identity.clone();
-        let startup = LocalStartup::new(&self.identity.job, rank, size, move |rank| {
-            watched.has_exited(rank)
-        });
-        Ok(Network::Shm(Arc::new(startup)))
+        Ok(Network::Shm(local_startup(self.identity)))
     }
 
     pub fn mpi(&mut self) -> Result<Network> {
@@ -143,8 +178,8 @@ impl Site<'_> {
             size,
             ..
         } = *self.identity;
-        if self.family().is_none() && launcher != Launcher::Srun && size > 1 && self.comm.is_none()
-        {
+        let may_have_pmi = matches!(launcher, Launcher::Srun | Launcher::Pmi);
+        if self.family().is_none() && !may_have_pmi && size > 1 && self.comm.is_none() {
             bail!(
                 Backend,
                 "backend mpi cannot join ranks from {launcher}: MPI would take each for a world of one. Start the job with mpiexec or srun, or choose backend shm."
@@ -156,6 +191,13 @@ impl Site<'_> {
         (self.identity.rank, self.identity.size) = (rank, size);
         let (catalog, handle) = (self.frontend.catalog()?, self.comm.map(|comm| comm.handle));
         let startup = MpiStartup::new(&catalog, self.family(), rank, size, handle)?;
+        if !(self.identity.is_placed() && self.is_one_host()) {
+            // With a communicator, MPI has started and has read its settings.
+            let family = (self.comm.is_none()).then(|| Family::choose(&catalog, self.family()));
+            let open_mpi = family.transpose()?.filter(|&it| it == Family::OpenMpi);
+            let plugin = open_mpi.map(|it| catalog.load(it.plugin())).transpose()?;
+            interface::avoid_bridges(self.frontend, plugin.map(|it| &*it.libraries[0]))?;
+        }
         Ok(Network::Mpi(Arc::new(startup)))
     }
 }

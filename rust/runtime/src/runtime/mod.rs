@@ -13,13 +13,14 @@ use std::thread::{self, ThreadId};
 use std::time::Duration;
 
 use alcoll_core::{Error, ErrorKind, Process, Result, Settings, World, bail, lock, mix_text};
-use alcoll_launch::Identity;
+use alcoll_launch::{Identity, Launcher};
 
 use crate::frontend::{Frontend, block, pause};
-use crate::job::{Job, Options};
-use crate::registry::{Choice, Ending, Selection};
+use crate::job::{Job, Options, Seat};
+use crate::registry::{Choice, Ending, Selection, Site};
 
-/// Tells the processes that a rank starts that its place in the job is taken.
+/// Tells the processes that a rank starts that its place in the job is taken. It holds the rank's
+/// process id and [`place`], and once they are known its local rank and size.
 const JOINED: &str = "_ALCOLL_JOINED";
 
 /// A process's part in one job after another. A program has one.
@@ -38,6 +39,10 @@ struct State {
     joining: Option<(Process, ThreadId)>,
     /// An identity that counts in place of the launcher's.
     adopted: Option<Identity>,
+    /// What the program has said of its place, which counts next.
+    seat: Option<Seat>,
+    /// The [`place`] of the last job's rank, and the local rank and size that it turned out to have.
+    found: Option<(u64, usize, usize)>,
     /// The timeout of the last start-up that was tried, which also bounds the wait at exit.
     timeout: Option<Duration>,
     must_fail: bool,
@@ -59,6 +64,13 @@ struct Slot {
 fn place(identity: &Identity) -> u64 {
     let job = format!("{} {}", identity.size, identity.job);
     mix_text(identity.rank as u64, &job)
+}
+
+/// The parts of [`JOINED`], if that is about `place`.
+fn read_mark(place: u64) -> Option<Vec<u64>> {
+    let mark = std::env::var(JOINED).ok()?;
+    let parts: Option<Vec<u64>> = mark.split(':').map(|part| part.parse().ok()).collect();
+    parts.filter(|parts| parts.get(1) == Some(&place))
 }
 
 impl Default for Runtime {
@@ -107,7 +119,13 @@ impl Runtime {
 
     /// What the launcher says about this process. Joins nothing.
     pub fn identify(&self) -> Result<Identity> {
-        let adopted = lock(&self.state).adopted.clone();
+        let state = lock(&self.state);
+        let told = |it: &Seat| Identity::told(it.rank, it.size, &it.address.to_string());
+        let adopted = state
+            .adopted
+            .clone()
+            .or_else(|| state.seat.as_ref().map(told));
+        drop(state);
         (adopted.map_or_else(alcoll_launch::identify, Ok))
             .map_err(|error| Error::new(ErrorKind::Backend, error.to_string()))
     }
@@ -118,11 +136,18 @@ impl Runtime {
         if let Some(answer) = self.with_job(|job| question(&job.identity)) {
             return Ok(answer);
         }
-        let identity = self.identify()?;
+        let mut identity = self.identify()?;
         let has_tried = lock(&self.state).timeout.is_some();
         let is_first = !has_tried && !self.is_exiting() && self.made_in.is_current();
         if is_first && !self.is_worker(&identity) {
-            self.join(frontend, Options::default())?;
+            return Ok(question(&self.join(frontend, Options::default())?.identity));
+        }
+        let place = place(&identity);
+        let found = lock(&self.state).found.filter(|found| found.0 == place);
+        if let Some((_, rank, size)) = found {
+            (identity.local_rank, identity.local_size) = (rank, size);
+        } else if let Some(&[_, _, rank, size]) = read_mark(place).as_deref() {
+            (identity.local_rank, identity.local_size) = (rank as usize, size as usize);
         }
         Ok(question(&identity))
     }
@@ -136,11 +161,9 @@ impl Runtime {
 
     /// Whether an ancestor of this process is the rank that `identity` names.
     fn is_worker(&self, identity: &Identity) -> bool {
-        let (place, mark) = (place(identity), std::env::var(JOINED).unwrap_or_default());
+        let place = place(identity);
         (self.last_slot()).is_some_and(|slot| slot.place.load(Relaxed) == place)
-            || mark.split_once(':').is_some_and(|(pid, taken)| {
-                taken == format!("{place:016x}") && pid != std::process::id().to_string()
-            })
+            || read_mark(place).is_some_and(|parts| parts[0] != u64::from(std::process::id()))
     }
 
     /// Joins the job and waits for all ranks. In a job already, this changes only the timeout.
@@ -154,7 +177,16 @@ impl Runtime {
                 "alcoll has started already, with another backend or communicator. Call init before any other function, or shutdown() first."
             );
         }
-        let job = self.join_once(frontend, options)?;
+        let is_seated = |job: Arc<Job>| {
+            job.identity.launcher == Launcher::Init && lock(&self.state).seat == options.seat
+        };
+        if options.seat.is_some() && self.with_job(Arc::clone).is_some_and(|job| !is_seated(job)) {
+            bail!(
+                Unusable,
+                "alcoll has started already, with another rank, size or address. Call init before any other function, or shutdown() first."
+            );
+        }
+        let job = self.join_once(frontend, &options)?;
         if let Some(timeout) = options.timeout {
             job.world.set_timeout(timeout);
             lock(&self.state).timeout = Some(timeout);
@@ -163,7 +195,7 @@ impl Runtime {
     }
 
     /// Of several threads, one starts up and the others wait for it.
-    fn join_once(&self, frontend: &dyn Frontend, options: Options) -> Result<Arc<Job>> {
+    fn join_once(&self, frontend: &dyn Frontend, options: &Options) -> Result<Arc<Job>> {
         let us = (Process::current(), thread::current().id());
         loop {
             let mut state = lock(&self.state);
@@ -180,12 +212,16 @@ impl Runtime {
             }
             pause(frontend, Duration::from_millis(1))?;
         }
+        if let Some(seat) = &options.seat {
+            let state = &mut *lock(&self.state);
+            (state.adopted, state.seat) = (None, Some(seat.clone()));
+        }
         let job = self.start(frontend, options);
         lock(&self.state).joining = None;
         job
     }
 
-    fn start(&self, frontend: &dyn Frontend, options: Options) -> Result<Arc<Job>> {
+    fn start(&self, frontend: &dyn Frontend, options: &Options) -> Result<Arc<Job>> {
         let mut identity = self.identify()?;
         let (Identity { rank, size, .. }, place) = (&identity, place(&identity));
         if self.is_exiting() {
@@ -199,29 +235,21 @@ impl Runtime {
                 "this process was forked or started by rank {rank}, and is not part of the job. Call collectives in the rank itself, not in its workers."
             );
         }
-        let mark = (*size > 1).then(|| format!("{}:{place:016x}", std::process::id()));
-        let mut settings = Settings::from_environment(identity.local_rank)?;
-        settings.timeout = options.timeout.unwrap_or(settings.timeout);
-        let choice = match options.backend {
-            None => Choice::parse(settings.backend.as_deref())?,
-            choice => choice,
-        };
-        let selection = Selection::new(frontend, choice, options.comm, &mut identity, &settings)?;
-        let startup = selection.startup(frontend, &identity)?;
-        lock(&self.state).timeout = Some(settings.timeout);
-        let trace = settings.trace.clone();
-        settings.continues_trace = trace.is_some_and(|path| !lock(&self.state).traces.insert(path));
-        // Before the wait, during which another thread may start a worker.
-        if mark.is_some() {
-            frontend.set_variable(JOINED, mark.as_deref())?;
-        }
-        let (rank, size, schedules) = (identity.rank, identity.size, &alcoll_algos::Executor);
-        let world = block(frontend, |interrupt| {
-            World::start(&settings, rank, size, startup, schedules, interrupt)
-        });
-        let world = (world.flatten().map(Arc::new))
+        let mark = (*size > 1).then(|| format!("{}:{place}", std::process::id()));
+        let (world, selection) = (self.connect(frontend, options, &mut identity, mark.as_deref()))
             .inspect_err(|_| _ = frontend.set_variable(JOINED, None))?;
-        selection.after_start(&world, &mut identity);
+        let Identity {
+            local_rank,
+            local_size,
+            ..
+        } = identity;
+        if options.comm.is_none() {
+            lock(&self.state).found = Some((place, local_rank, local_size));
+            if let Some(mark) = mark {
+                frontend
+                    .set_variable(JOINED, Some(&format!("{mark}:{local_rank}:{local_size}")))?;
+            }
+        }
         self.lost_a_peer.store(false, Relaxed);
 
         let job = Arc::new(Job {
@@ -244,5 +272,58 @@ impl Runtime {
         *lock(&slot.job) = Some(job.clone());
         slot.place.store(place, Relaxed);
         Ok(job)
+    }
+
+    /// Meets the other ranks, and corrects `identity` by what that shows.
+    fn connect(
+        &self,
+        frontend: &dyn Frontend,
+        options: &Options,
+        identity: &mut Identity,
+        mark: Option<&str>,
+    ) -> Result<(Arc<World>, Selection)> {
+        let read = |local_rank| {
+            let settings = Settings::from_environment(local_rank)?;
+            let timeout = options.timeout.unwrap_or(settings.timeout);
+            Result::Ok(Settings {
+                timeout,
+                ..settings
+            })
+        };
+        let is_placed = identity.is_placed();
+        let mut settings = read(if is_placed { identity.local_rank } else { 0 })?;
+        let choice = match options.backend {
+            None => Choice::parse(settings.backend.as_deref())?,
+            choice => choice,
+        };
+        let seat = lock(&self.state)
+            .seat
+            .clone()
+            .filter(|_| identity.launcher == Launcher::Init);
+        lock(&self.state).timeout = Some(settings.timeout);
+        // Before the wait, during which another thread may start a worker.
+        if mark.is_some() {
+            frontend.set_variable(JOINED, mark)?;
+        }
+        let site = Site {
+            frontend,
+            comm: options.comm,
+            address: seat.as_ref().map(|seat| &seat.address),
+            identity,
+            settings: &settings,
+        };
+        let selection = Selection::new(choice, site)?;
+        if !is_placed {
+            settings = read(identity.local_rank)?;
+        }
+        let startup = selection.startup(frontend, identity)?;
+        let trace = settings.trace.clone();
+        settings.continues_trace = trace.is_some_and(|path| !lock(&self.state).traces.insert(path));
+        let (rank, size, schedules) = (identity.rank, identity.size, &alcoll_algos::Executor);
+        let world = Arc::new(block(frontend, |interrupt| {
+            World::start(&settings, rank, size, startup, schedules, interrupt)
+        })??);
+        selection.after_start(&world, identity);
+        Ok((world, selection))
     }
 }
