@@ -3,6 +3,9 @@
 //! This is Bruck's allgather. In the round with distance d, a rank sends what it knows to the rank d
 //! places after it, so ceil(log2 N) frames from each rank bring every note everywhere. A word rides
 //! along, and becomes 0 wherever two differ. Empty notes take no bytes.
+//!
+//! Where N is a power of two, ranks swap in pairs instead. With each host's ranks side by side, the
+//! first rounds then stay on the hosts, and acknowledgements ride on the replies.
 
 use alcoll_core::{CallSignature, Error, ErrorKind, Result, bail, poll};
 use smallvec::{SmallVec, smallvec};
@@ -59,6 +62,19 @@ impl Notes {
     }
 }
 
+/// The rank that `rank` sends to in the round with this distance.
+fn partner(rank: usize, distance: usize, size: usize) -> usize {
+    match size.is_power_of_two() {
+        true => rank ^ distance,
+        false => (rank + distance) % size,
+    }
+}
+
+/// The round in which `from` sends to `to`, if there is one.
+pub fn round_between(from: usize, to: usize, size: usize) -> Option<usize> {
+    distances(size).position(|distance| partner(from, distance, size) == to)
+}
+
 impl Member {
     /// Tells whether all ranks have passed this `word`, which must not be 0 for that.
     pub async fn allgather(&self, mut word: u64, mut notes: Notes) -> Result<(bool, Notes)> {
@@ -66,7 +82,9 @@ impl Member {
         let mut unsent = Vec::new();
         for (round, distance) in distances(size).enumerate() {
             // In the last round the receiver has the farther ones already.
-            let news = notes.prefix(|of| (rank + size - of % size) % size < size - distance);
+            let news = notes.prefix(|of| {
+                size.is_power_of_two() || (rank + size - of % size) % size < size - distance
+            });
             if news.len() > frame::LIMIT {
                 bail!(
                     Backend,
@@ -76,7 +94,7 @@ impl Member {
             }
             self.with(|group, links| {
                 Self::check_open(group)?;
-                let to = (rank + distance) % size;
+                let to = partner(rank, distance, size);
                 let mark = group.membership.send(links, to, Kind::Step, word, &[news]);
                 unsent.extend((!links.is_past(mark)).then_some((to, mark)));
                 Ok::<_, Error>(())

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use alcoll_core::{Envelope, Error, lost, name_members};
 
+use crate::agreement::round_between;
 use crate::closing::Closing;
 use crate::collectives::Collectives;
 use crate::frame::{Garbled, Head, Kind};
@@ -71,7 +72,8 @@ impl Group {
         };
         match head.kind {
             Kind::Step => {
-                self.steps[distance()?.ilog2() as usize].push_back((head.number, body.to_vec()))
+                let round = round_between(head.sender, rank, size).ok_or(Garbled)?;
+                self.steps[round].push_back((head.number, body.to_vec()))
             }
             Kind::Closing => self.closing.hear(distance()?, head.number != 0),
             Kind::Message | Kind::Announcement => {

@@ -21,8 +21,11 @@ use alcoll_core::{
     Properties, Receiver, Result, Sends, Work, poll, split,
 };
 
-/// What a stage takes at a time. Stages overlap, and a window stays in the cache between them.
-const WINDOW: usize = 1 << 20;
+/// What a stage takes at a time. Stages overlap, so a short tensor needs small windows. A long one
+/// needs large ones, since the network is idle for a round trip or two between them.
+fn window_for(len: usize) -> usize {
+    (len / 8).next_power_of_two().clamp(1 << 20, 4 << 20)
+}
 
 /// Which ranks share a host.
 struct Hosts {

@@ -1,6 +1,6 @@
 //! Broadcast and allgather in stages. Each byte enters a host once.
 
-use super::{Hierarchy, WINDOW, pipeline};
+use super::{Hierarchy, pipeline, window_for};
 use alcoll_core::{Buffer, CallSignature, PerRank, Places, Receiver, Result, Sends, Work};
 
 /// Has the receiver place the data, and gives the backend only the buffers of the ranks whose data
@@ -35,7 +35,8 @@ impl Hierarchy {
     ) -> Result<()> {
         let (origin, nothing) = (self.hosts.of[root], &Buffer::default());
         let is_origin = self.hosts.of[self.rank] == origin;
-        let range = |window: usize| window * WINDOW..(window + 1) * WINDOW;
+        let step = window_for(output.len());
+        let range = |window: usize| window * step..(window + 1) * step;
         let up = |window| -> Work<'_> {
             Box::pin(async move {
                 if !is_origin {
@@ -81,7 +82,7 @@ impl Hierarchy {
                     .await
             })
         };
-        pipeline(output.len().div_ceil(WINDOW), up, across, down).await
+        pipeline(output.len().div_ceil(step), up, across, down).await
     }
 
     pub(super) async fn allgather(

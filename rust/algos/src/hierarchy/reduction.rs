@@ -8,7 +8,7 @@ use std::ops::Range;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use super::{Hierarchy, WINDOW, pipeline};
+use super::{Hierarchy, pipeline, window_for};
 use alcoll_core::reduce::{Kernel, divide_sums};
 use alcoll_core::{Block, Buffer, CallSignature, DType, Op, Result, Work, lock};
 
@@ -23,6 +23,8 @@ struct Run<'a> {
     output: &'a Buffer,
     root: Option<usize>,
     range: Range<usize>,
+    /// The bytes of a window.
+    step: usize,
     dtype: DType,
     is_mean: bool,
     /// What the stages reduce, and how.
@@ -69,8 +71,9 @@ impl Hierarchy {
                 dtype.is_float() && dtype.size() == 2 && !matches!(op, Op::Min | Op::Max);
             let wide = if is_widened { DType::Float32 } else { dtype };
             let needs_scratch = is_widened || root.is_some() || (is_mean && self.across.is_some());
+            let step = window_for(range.len()) / wide.size() * dtype.size();
             let slot_bytes = if needs_scratch {
-                range.len().min(WINDOW) / dtype.size() * wide.size()
+                range.len().min(step) / dtype.size() * wide.size()
             } else {
                 0
             };
@@ -81,6 +84,7 @@ impl Hierarchy {
                 output,
                 root,
                 range: range.clone(),
+                step,
                 dtype,
                 is_mean,
                 wide,
@@ -92,7 +96,7 @@ impl Hierarchy {
                 unsound: Mutex::default(),
             };
             pipeline(
-                range.len().div_ceil(WINDOW),
+                range.len().div_ceil(step),
                 |window| run.up(window),
                 |window| run.across(window),
                 |window| run.down(window),
@@ -109,8 +113,8 @@ impl Hierarchy {
 
 impl Run<'_> {
     fn window(&self, window: usize) -> Range<usize> {
-        let start = self.range.start + window * WINDOW;
-        start..self.range.end.min(start + WINDOW)
+        let start = self.range.start + window * self.step;
+        start..self.range.end.min(start + self.step)
     }
 
     fn is_widened(&self) -> bool {

@@ -40,6 +40,38 @@ fn calls_are_right_across_hosts() {
 }
 
 #[test]
+fn small_calls_travel_with_their_signatures() {
+    let main = |world: Comm| async move {
+        sum(&world, 5).await?;
+        let odd = usize::from(world.rank() == 1);
+        assert!(sum(&world, 4 + odd).await.unwrap_err().is_harmless());
+        gather(&world).await?;
+        broadcast(&world, world.size() / 2).await
+    };
+    for (size, hosts) in (2..=20)
+        .map(|size| (size, 0))
+        .chain([(7, 3), (100, 0), (256, 8)])
+    {
+        let options = Options {
+            hosts,
+            ..Options::new(size, size as u64)
+        };
+        // At the first, only some ranks' part of the allgather is inline.
+        let [mixed, all] = [4, 20].map(|bytes| {
+            let mut job = Job::new(options, main);
+            job.fabric.inline_limit.store(bytes * (size - 1), SeqCst);
+            job.succeed();
+            job.fabric.collectives()
+        });
+        let communicators = 1 + if hosts > 0 { hosts + 1 } else { 0 };
+        assert!(
+            all == communicators && mixed > all,
+            "{size} ranks: {all}, {mixed}"
+        );
+    }
+}
+
+#[test]
 fn every_rank_hears_of_one_that_differs_and_goes_on() {
     let small = (2..=13).flat_map(|size| (0..size).map(move |odd| (size, odd)));
     for (size, odd) in small.chain([(1024, 700)]) {

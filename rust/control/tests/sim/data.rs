@@ -20,6 +20,7 @@ pub struct Fabric {
     pub made: AtomicUsize,
     pub freed: AtomicUsize,
     tokens: AtomicUsize,
+    pub inline_limit: AtomicUsize,
 }
 
 #[derive(Default)]
@@ -44,6 +45,13 @@ fn fill(buffer: &Buffer, bytes: &[u8]) {
     assert!(buffer.is_empty() || buffer.len() == bytes.len());
     // SAFETY: just checked.
     unsafe { buffer.write(0..buffer.len(), bytes.as_ptr()) };
+}
+
+impl Fabric {
+    /// How many collectives have begun here, with the making of each communicator.
+    pub fn collectives(&self) -> usize {
+        lock(&self.collectives).len()
+    }
 }
 
 impl Data {
@@ -128,6 +136,10 @@ impl Collectives for Data {
 
     fn yielding(&self) -> Duration {
         Duration::ZERO
+    }
+
+    fn inline_limit(&self) -> usize {
+        self.fabric.inline_limit.load(SeqCst)
     }
 
     fn reduce<'a>(
