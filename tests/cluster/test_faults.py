@@ -11,7 +11,7 @@ import pytest
 from cluster.rank import LARGE, fork_a_child, together
 from cluster.spread import by_hand
 from faults.job import KILLED
-from faults.rank import blocked, entering, kill, loses, raises
+from faults.rank import blocked, entering, kill, loses, mark, raises, since
 from harness.installed import need_plugins
 from harness.toolchains import MPIS
 from launch.steps import idle, post, state, wait_for
@@ -90,6 +90,26 @@ def test_a_cut_link_ends_in_a_timeout(cluster, launcher):
     for outcome in job.posted(*(f"outcome{rank}" for rank in range(4))):
         assert "alcoll.CollectiveTimeout: " in outcome
     assert time.monotonic() - began < 15
+
+
+@pytest.mark.parametrize("mpi", ["openmpi", "mpich"])
+def test_under_mpi_a_cut_link_is_named_within_ten_seconds(cluster, mpi):
+    def main(rank):
+        x = np.ones(LARGE, np.float32)
+        alcoll.allreduce(x)
+        post(f"running{rank}")
+        wait_for("cut")
+        with raises(alcoll.PeerError, "is cut off", f"192.0.2.{1 if rank == 2 else 2}"):
+            alcoll.allreduce(x)
+        post(f"outcome{rank}", since("cut"))
+        idle()
+
+    job = cluster.start(mpi, "001", main)
+    job.posted(*(f"running{rank}" for rank in range(3)))
+    time.sleep(0.5)
+    cluster.network.cut(job.hosts[1])
+    mark("cut")
+    assert all(float(it) < 10 for it in job.posted(*(f"outcome{rank}" for rank in range(3))))
 
 
 def test_without_mpi_a_timeout_names_the_late_rank(cluster):

@@ -14,7 +14,7 @@ use crate::inline::Offer;
 use crate::member::Member;
 use crate::messages::Messenger;
 use crate::plane::{Plane, WORLD};
-use crate::transport::{Lingering, Transport, TransportStartup};
+use crate::transport::{Lingering, Monitor, Transport, TransportStartup};
 
 /// Start-up for any pair of a transport and a data backend.
 pub struct ControlStartup {
@@ -22,6 +22,8 @@ pub struct ControlStartup {
     pub transport: Arc<dyn TransportStartup>,
     /// What moves host tensors, unless that is the [transport's own](Transport::connector).
     pub data: Option<Arc<dyn Connector>>,
+    /// On all ranks or on none.
+    pub monitor: Option<Arc<dyn Monitor>>,
     /// This process's number in the world.
     pub rank: usize,
     /// The number of ranks there.
@@ -40,7 +42,12 @@ impl Startup for ControlStartup {
             let all: Vec<_> = (0..self.size).collect();
             let member = Member::open(plane.clone(), WORLD, self.rank, all[..].into());
             self.transport.linger(plane);
-            Controlled::connect(member, &all, &*data, self.checks).await
+            let made = Controlled::connect(member, &all, &*data, self.checks).await?;
+            if let Some(monitor) = &self.monitor {
+                let enlisted = made.member().enlist(monitor).await;
+                enlisted.inspect_err(|error| made.leave(Some(error)))?;
+            }
+            Ok(made as _)
         })
     }
 
@@ -74,7 +81,7 @@ impl Controlled {
         members: &[usize],
         connector: &dyn Connector,
         checks: bool,
-    ) -> Result<Box<dyn Backend>> {
+    ) -> Result<Box<Self>> {
         let connect = async {
             let note = connector.introduce(member.rank)?;
             let own = Notes::of(member.rank, 0, |bytes| bytes.extend(note));
@@ -306,7 +313,7 @@ impl Backend for Controlled {
             let connector: &dyn Connector = &*self.messenger.data;
             let made = Self::connect(member, members, connector, self.checks).await?;
             parent.with(|group, _| group.unfinished -= 1);
-            Ok(made)
+            Ok(made as _)
         })
     }
 

@@ -31,4 +31,4 @@ pub use collectives::{Collectives, Connector, Exchange, Transfer};
 pub use frame::words;
 pub use matcher::Unexpected;
 
-pub use transport::{Lingering, Transport, TransportProperties, TransportStartup};
+pub use transport::{Lingering, Monitor, Transport, TransportProperties, TransportStartup};

@@ -8,12 +8,13 @@ use alcoll_core::{
     Error, ErrorKind, PeerStatus, Peers, PollContext, Result, Scope, bail, lock, name_members, poll,
 };
 
+use crate::agreement::Notes;
 use crate::collectives::Collectives;
 use crate::frame::Kind;
 use crate::group::Group;
 use crate::membership::Membership;
 use crate::plane::{Plane, State, WORLD};
-use crate::transport::Links;
+use crate::transport::{Links, Monitor};
 
 /// How far a data backend and the control plane may be apart in noticing that a rank is gone.
 pub const GRACE: Duration = Duration::from_millis(500);
@@ -54,6 +55,20 @@ impl Member {
             rank,
             world_ranks,
         }
+    }
+
+    /// For all ranks of the world, once they have met. Has `monitor` watch the neighbours.
+    pub async fn enlist(&self, monitor: &Arc<dyn Monitor>) -> Result<()> {
+        let own = Notes::of(self.rank, 0, |note| {
+            note.extend(monitor.introduce(self.rank))
+        });
+        let (_, notes) = self.collective(self.allgather(0, own)).await?;
+        monitor.start(self.rank, &notes.by_rank(self.size()));
+        self.with(|group, links| {
+            (group.membership.neighbours().into_iter()).for_each(|rank| monitor.watch(rank));
+            links.monitor = Some(monitor.clone());
+        });
+        Ok(())
     }
 
     pub fn size(&self) -> usize {
@@ -266,7 +281,7 @@ impl Peers for Member {
         let known = self.pumped(|state| {
             let (group, links) = state.group(self.id);
             Ok(group.membership.has_let_go(rank, scope)
-                || links.transport.loss(self.world_ranks[rank]).is_some())
+                || links.loss(self.world_ranks[rank]).is_some())
         });
         known.unwrap_or(false)
     }

@@ -149,7 +149,7 @@ impl Membership {
         self.contacts.iter().all(|(&rank, contact)| {
             contact.has_said_goodbye
                 || contact.mark.is_none_or(|mark| links.is_past(mark))
-                || links.transport.loss(self.world_ranks[rank]).is_some()
+                || links.loss(self.world_ranks[rank]).is_some()
         })
     }
 

@@ -44,6 +44,7 @@ impl Plane {
             state: Mutex::new(State {
                 links: Links {
                     transport,
+                    monitor: None,
                     written: BTreeMap::new(),
                 },
                 groups,
@@ -159,7 +160,7 @@ impl State {
             return membership.status(rank);
         }
         let in_world = membership.world_ranks[rank];
-        let what = links.transport.loss(in_world)?;
+        let what = links.loss(in_world)?;
         // Its goodbye may have come since the last look.
         let _ = self.pump();
         let world = self.groups[&WORLD].membership.status(in_world);

@@ -44,6 +44,21 @@ pub trait Transport: Send {
     }
 }
 
+/// Notices lost ranks for a transport that does not.
+pub trait Monitor: Send + Sync {
+    /// What this rank tells all others at start-up.
+    fn introduce(&self, rank: usize) -> Vec<u8>;
+
+    /// Is given all ranks' introductions.
+    fn start(&self, rank: usize, notes: &[&[u8]]);
+
+    /// Begins to watch a rank.
+    fn watch(&self, rank: usize);
+
+    /// As [`Transport::loss`]. It watches the rank from then on.
+    fn loss(&self, rank: usize) -> Option<String>;
+}
+
 /// See [`Transport::properties`].
 #[derive(Clone)]
 pub struct TransportProperties {
@@ -77,6 +92,7 @@ impl Default for TransportProperties {
 /// A transport, with the number of bytes that each rank has been sent.
 pub struct Links {
     pub transport: Box<dyn Transport>,
+    pub monitor: Option<Arc<dyn Monitor>>,
     pub written: BTreeMap<usize, usize>,
 }
 
@@ -90,6 +106,11 @@ impl Links {
         let written = self.written.entry(to).or_default();
         *written += bytes.len();
         Mark(to, *written)
+    }
+
+    /// See [`Transport::loss`].
+    pub fn loss(&mut self, rank: usize) -> Option<String> {
+        (self.transport.loss(rank)).or_else(|| self.monitor.as_ref()?.loss(rank))
     }
 
     /// Whether all before the mark will arrive with no further poll.

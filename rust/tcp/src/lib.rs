@@ -3,6 +3,7 @@
 mod bootstrap;
 mod collectives;
 mod handshake;
+mod keepalive;
 mod mesh;
 
 pub use bootstrap::{
@@ -10,3 +11,4 @@ pub use bootstrap::{
     source_towards,
 };
 pub use handshake::{Handshake, Key, Refusal};
+pub use keepalive::Keepalive;

@@ -59,6 +59,7 @@ fn startup(
     Arc::new(ControlStartup {
         transport,
         data: Some(Data::connector(fabric)),
+        monitor: None,
         rank,
         size,
         checks: true,

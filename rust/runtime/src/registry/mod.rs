@@ -167,6 +167,7 @@ impl Selection {
             (network, data) => Arc::new(ControlStartup {
                 transport: network.transport(),
                 data,
+                monitor: (!is_one_host).then(|| network.monitor()).flatten(),
                 rank,
                 size,
                 checks: self.checks,

@@ -2,13 +2,14 @@
 
 use std::sync::Arc;
 
-use alcoll_control::{Connector, TransportStartup};
+use alcoll_control::{Connector, Monitor, TransportStartup};
 use alcoll_core::{Result, Settings, bail};
+use alcoll_launch::interfaces::{self, Outlets};
 use alcoll_launch::{Identity, Launcher};
 use alcoll_mpi::MpiStartup;
 use alcoll_plugin::Family;
 use alcoll_shm::LocalStartup;
-use alcoll_tcp::{Address, TcpStartup};
+use alcoll_tcp::{Address, Keepalive, TcpStartup};
 
 use super::interface;
 use crate::frontend::Frontend;
@@ -49,6 +50,12 @@ impl Network {
             Self::Mpi(startup) => startup.clone(),
             Self::Tcp(startup) => startup.clone(),
         }
+    }
+
+    /// For ranks on several hosts: what notices a lost one, if the transport does not.
+    pub fn monitor(&self) -> Option<Arc<dyn Monitor>> {
+        let own = || interfaces::address_of(&Outlets::detect().best?).ok();
+        matches!(self, Self::Mpi(_)).then(|| Arc::new(Keepalive::new(own())) as _)
     }
 
     /// The data backend that comes with it, unless the transport itself has one.

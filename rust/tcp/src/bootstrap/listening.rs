@@ -119,7 +119,7 @@ impl Listener {
         Unshared::open(|| self.socket.accept().map(|(stream, _)| stream))
     }
 
-    pub(super) fn into_inner(self) -> Unshared<TcpListener> {
+    pub(crate) fn into_inner(self) -> Unshared<TcpListener> {
         self.socket
     }
 }

@@ -129,6 +129,17 @@ impl Link {
         }
     }
 
+    /// Whether it has ended because the other host no longer answered.
+    pub fn is_cut(&self) -> bool {
+        use io::ErrorKind::{HostUnreachable, NetworkUnreachable, TimedOut};
+        let reason = self.broken.as_ref().map(|(_, reason)| reason.kind());
+        self.was_reached
+            && matches!(
+                reason,
+                Some(TimedOut | HostUnreachable | NetworkUnreachable)
+            )
+    }
+
     /// Completes "rank 3 ...", if the rank is beyond reach.
     pub fn loss(&mut self, address: SocketAddr, limit: Duration) -> Option<String> {
         let silence = (self.socket.as_mut()).map(|(socket, silence)| silence.measure(&**socket));
@@ -137,12 +148,11 @@ impl Link {
         }
         let (_, reason) =
             (self.broken.as_ref()).filter(|(since, _)| since.elapsed() >= LAST_WORDS)?;
-        use io::ErrorKind::{HostUnreachable, NetworkUnreachable, TimedOut};
-        Some(match reason.kind() {
-            _ if !self.was_reached => format!(
+        Some(match (self.was_reached, self.is_cut()) {
+            (false, _) => format!(
                 "cannot be reached at {address} ({reason}). It has ended, or a firewall is in the way."
             ),
-            TimedOut | HostUnreachable | NetworkUnreachable => format!(
+            (_, true) => format!(
                 "is cut off: nothing has come from {} for {} s. That host or the network is down. Raise ALCOLL_LINK_TIMEOUT if such a pause is normal there.",
                 address.ip(),
                 limit.as_secs_f64()
