@@ -50,10 +50,26 @@ def blocked(name):
 
 
 def joined(name):
-    """Like `blocked`, for a rank at start-up: it also has the job's shared memory."""
+    """Like `blocked`, for a rank at start-up: it also has the job's shared memory, or on tcp has
+    got as far as it can towards rank 0."""
     pid = blocked(name)
-    until(lambda: "memfd:alcoll" in read(f"/proc/{pid}/maps"))
+    if os.environ.get("ALCOLL_BACKEND") == "tcp":
+        until(lambda: _has_socket(pid))
+        # Each step of the handshake ends in a sleep.
+        naps = _naps(pid)
+        until(lambda: _naps(pid) > naps + 100)
+    else:
+        until(lambda: "memfd:alcoll" in read(f"/proc/{pid}/maps"))
     return blocked(name)
+
+
+def _has_socket(pid):
+    with contextlib.suppress(FileNotFoundError):
+        return any("socket:" in os.readlink(path) for path in glob.glob(f"/proc/{pid}/fd/*"))
+
+
+def _naps(pid):
+    return int(re.search(r"^voluntary_ctxt_switches:(.*)", read(f"/proc/{pid}/status"), re.M)[1])
 
 
 def gone(name):

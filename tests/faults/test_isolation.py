@@ -19,6 +19,7 @@ needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="becoming another user
 
 
 @pytest.mark.parametrize("differing", ["MASTER_PORT", "TORCHELASTIC_RESTART_COUNT"])
+@pytest.mark.shm_only("on tcp rank 0 admits the others: see tests/cluster")
 def test_two_jobs_never_meet(ranks, differing):
     """Rank 0 of one and rank 1 of the other wait together before their own peers start."""
 

@@ -74,6 +74,7 @@ def test_an_unknown_launcher_never_gives_a_world_of_one(ranks):
     ranks.run(1, main, {"HOROVOD_RANK": "0", "HOROVOD_SIZE": "2"})
 
 
+@pytest.mark.shm_only("on tcp rank 0 admits the others: see tests/cluster")
 def test_two_processes_with_one_rank_both_fail(ranks):
     def main(rank):
         with raises(alcoll.Error, "two processes claim to be rank 1", "own RANK"):
@@ -85,6 +86,7 @@ def test_two_processes_with_one_rank_both_fail(ranks):
     job.finish()
 
 
+@pytest.mark.shm_only("on tcp rank 0 admits the others: see tests/cluster")
 def test_ranks_that_disagree_on_the_size_fail_at_once(ranks):
     def main(rank):
         post(f"up{rank}")

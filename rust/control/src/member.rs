@@ -300,5 +300,9 @@ impl Drop for Member {
         let mut state = lock(&self.plane.state);
         state.group(self.id).0.is_dropped = true;
         state.close(self.id);
+        // The job is over, though the program may keep other communicators of it.
+        if self.id == WORLD && !self.plane.properties.lingers {
+            state.links.transport.close(false);
+        }
     }
 }

@@ -38,7 +38,8 @@ pub trait Transport: Send {
     /// Completes "rank 3 ...", if a rank that this one has written to is beyond reach.
     fn loss(&mut self, rank: usize) -> Option<String>;
 
-    /// Called until it says yes, once all ranks have left. With `is_drained`, nothing more arrives.
+    /// Called until it says yes, once all ranks have left; or, unless it lingers, once at the end of
+    /// this rank's job. With `is_drained`, nothing more arrives.
     fn close(&mut self, _is_drained: bool) -> bool {
         true
     }

@@ -33,6 +33,14 @@ pub struct Link {
     broken: Option<(Instant, io::Error)>,
 }
 
+/// The bytes in one of the system's queues for a socket.
+fn queued(socket: &TcpStream, request: libc::Ioctl) -> u64 {
+    let mut bytes: libc::c_int = 0;
+    // SAFETY: both requests that come here fill an int, and leave it alone if they fail.
+    unsafe { libc::ioctl(socket.as_raw_fd(), request, &mut bytes) };
+    bytes as u64
+}
+
 impl Link {
     pub fn connect(&mut self, outcome: io::Result<Unshared<TcpStream>>) {
         match outcome {
@@ -41,7 +49,7 @@ impl Link {
         }
     }
 
-    fn end(&mut self, error: io::Error) {
+    pub fn end(&mut self, error: io::Error) {
         self.sent();
         self.socket = None;
         let reason = self.error.take().unwrap_or(error);
@@ -66,6 +74,12 @@ impl Link {
     /// Whether bytes are waiting that a later poll could send.
     pub fn has_queued(&self) -> bool {
         self.broken.is_none() && self.mux.has_output()
+    }
+
+    /// The same, or whether the other host has yet to acknowledge any.
+    pub fn is_delivering(&self) -> bool {
+        self.has_queued()
+            || (self.socket.iter()).any(|(socket, _)| queued(socket, libc::TIOCOUTQ) > 0)
     }
 
     fn may_write(&self) -> bool {
@@ -112,10 +126,10 @@ impl Link {
             .as_ref()
             .filter(|_| self.sent < self.mux.written())
         {
-            let mut unsent: libc::c_int = 0;
-            // SAFETY: the request fills an int, and leaves it alone if it fails.
-            unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCOUTQNSD as _, &mut unsent) };
-            self.sent = self.mux.written().saturating_sub(unsent as u64);
+            self.sent = self
+                .mux
+                .written()
+                .saturating_sub(queued(socket, libc::SIOCOUTQNSD as _));
         }
         self.sent
     }

@@ -12,7 +12,7 @@ use std::io;
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use alcoll_control::{Connector, Transport, TransportProperties};
 use alcoll_core::{Buffer, Error, ErrorKind, Process, Result, Unshared, link_timeout, lock};
@@ -32,6 +32,8 @@ pub const YIELDING: Duration = Duration::from_millis(5);
 /// come unasked, and does not keep it for the whole of a long transfer.
 const POLLS: usize = 32;
 const PARTING_NAP: Duration = Duration::from_millis(10);
+/// How long the end of a job waits for its last bytes to arrive.
+const CLOSING: Duration = Duration::from_secs(1);
 
 /// A handle on the links.
 #[derive(Clone)]
@@ -44,7 +46,8 @@ struct Shared {
 }
 
 pub struct Links {
-    dialer: Dialer,
+    /// Until the links are closed.
+    dialer: Option<Dialer>,
     poll: Poll,
     events: Events,
     addresses: Arc<[SocketAddr]>,
@@ -78,7 +81,13 @@ impl Mesh {
             link_timeout().map_err(io::Error::other)?,
         );
         let links = Links {
-            dialer: Dialer::start(listener, rank, key, Arc::clone(&addresses), limit)?,
+            dialer: Some(Dialer::start(
+                listener,
+                rank,
+                key,
+                Arc::clone(&addresses),
+                limit,
+            )?),
             poll: Poll::new()?,
             events: Events::with_capacity(256),
             addresses,
@@ -117,7 +126,7 @@ impl Links {
     #[inline]
     pub fn to(&mut self, rank: usize) -> &mut Link {
         self.by_rank.entry(rank).or_insert_with(|| {
-            self.dialer.dial(rank);
+            self.dialer.iter().for_each(|dialer| dialer.dial(rank));
             Link::default()
         })
     }
@@ -147,7 +156,7 @@ impl Links {
 
     /// Takes over the connections that have been made.
     fn adopt(&mut self) -> Result<()> {
-        let Some((outcomes, fault)) = self.dialer.news() else {
+        let Some((outcomes, fault)) = self.dialer.as_ref().and_then(Dialer::news) else {
             return Ok(());
         };
         for (rank, outcome) in outcomes {
@@ -230,7 +239,7 @@ impl Transport for Mesh {
                 // An error here is the next call's to raise.
                 let _ = links.pump();
                 links.is_parting = links.by_rank.values().any(Link::has_queued);
-                if !links.is_parting {
+                if !links.is_parting || links.dialer.is_none() {
                     return;
                 }
                 drop(links);
@@ -247,6 +256,20 @@ impl Transport for Mesh {
 
     fn loss(&mut self, rank: usize) -> Option<String> {
         self.links().loss(rank)
+    }
+
+    fn close(&mut self, _: bool) -> bool {
+        let (links, started) = (&mut *self.links(), Instant::now());
+        // A socket that is closed answers with a reset, and then resends nothing.
+        while links.pump().is_ok()
+            && links.by_rank.values().any(Link::is_delivering)
+            && started.elapsed() < CLOSING
+        {
+            thread::sleep(started.elapsed().min(PARTING_NAP) / 4);
+        }
+        links.dialer = None;
+        (links.by_rank.values_mut()).for_each(|link| link.end(io::ErrorKind::NotConnected.into()));
+        true
     }
 
     fn poll(&mut self, deliver: &mut dyn FnMut(usize, &[u8])) -> Result<bool> {
