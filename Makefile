@@ -60,7 +60,8 @@ test-builder: .venv/.test
 test-doubles: .envs/cuda/.ready .venv/.frameworks test-builder
 	PYTHONPATH=tests $(BIN)/python -m doubles.cuda.build
 
-test-python: .venv/.plugins .venv/.trainers .venv/.ray .envs/torch-2.11/.ready test-doubles
+test-python: .venv/.plugins .venv/.trainers .venv/.ray .envs/torch-2.11/.ready test-doubles \
+		$(if $(HAS_CONDA),.envs/openssh/.ready)
 	$(PYTEST) -m "not alone"
 	$(BIN)/pytest -m alone
 
@@ -206,12 +207,13 @@ READY = && touch $@ || { echo "The toolchain in $(@D) did not install."; test -z
 		--group test scikit-learn setuptools 'torch==$*.*' $(READY)
 
 conda.actionlint := actionlint
+conda.openssh := openssh
 conda.newest-python := python
 # gcc 8 has the libstdc++ of the oldest systems with glibc 2.28.
 conda.manylinux := sysroot_linux-64=2.28 gxx_impl_linux-64=8.5 patchelf
 conda.aarch64 := rust=1.89 rust-std-aarch64-unknown-linux-gnu=1.89
 
-$(patsubst %,.envs/%/.ready,actionlint newest-python manylinux aarch64): .envs/%/.ready:
+$(patsubst %,.envs/%/.ready,actionlint openssh newest-python manylinux aarch64): .envs/%/.ready:
 	micromamba create --yes --quiet --prefix "$(CURDIR)/$(@D)" --override-channels -c conda-forge \
 		$(conda.$*)
 	touch $@

@@ -1,17 +1,16 @@
 """OpenSSH's own server on made-up hosts, with keys and settings that are only theirs."""
 
-import os
-import shutil
 import subprocess
 
-import pytest
+from harness.toolchains import ENVS, need
 
 # sshd needs a user and a folder to drop its privileges to. Both exist only on that host.
 _START = """
 mount -t tmpfs run /run
-mkdir /run/sshd
+mount -t tmpfs var /var
+mkdir /var/empty
 echo 'root:*:0:0::/dev/shm:/bin/bash' >/run/passwd
-echo 'sshd:*:101:65534::/run/sshd:/bin/false' >>/run/passwd
+echo 'sshd:*:101:65534::/var/empty:/bin/false' >>/run/passwd
 mount --bind /run/passwd /etc/passwd
 exec "$@"
 """
@@ -19,12 +18,11 @@ exec "$@"
 
 def serve(jobs, hosts):
     """Returns the command that logs in to them. The servers end with the hosts."""
-    sshd = shutil.which("sshd", path=f"{os.environ['PATH']}:/usr/sbin")
-    if not (sshd and shutil.which("ssh")):
-        pytest.skip("OpenSSH's server and client are not both installed")
+    need("openssh")
+    tools = ENVS / "openssh/bin"
     folder = jobs.folder
     for key in ("host", "user"):
-        keygen = ["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", folder / key]
+        keygen = [tools / "ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", folder / key]
         subprocess.run(keygen, check=True, timeout=60)
     (folder / "known").write_text(f"* {(folder / 'host.pub').read_text()}")
     (folder / "sshd_config").write_text(
@@ -38,9 +36,9 @@ def serve(jobs, hosts):
     )
     for host in hosts:
         log = folder / f"{host.name}.log"
-        server = [sshd, "-f", folder / "sshd_config", "-E", log]
+        server = [tools / "sshd", "-f", folder / "sshd_config", "-E", log]
         command = [*host.enter, "sh", "-ec", _START, "sh", *server]
         env = {name: value for name, value in jobs.env.items() if name != "TEST_MARK"}
         subprocess.run(command, env=env, stdin=subprocess.DEVNULL, check=True, timeout=60)
         jobs.until(lambda log=log: "Server listening" in log.read_text())
-    return f"ssh -F {folder}/ssh_config"
+    return f"{tools}/ssh -F {folder}/ssh_config"
