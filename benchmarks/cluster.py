@@ -49,7 +49,11 @@ def _case(name: str, args: argparse.Namespace) -> Case:
         title = f"allreduce, auto against the portable algorithms, {where}"
         return Case(title, "allreduce", "numpy", args.sizes, subject, rivals)
     rivals = [Contender(peer, Team(peer, ranks)) for peer in args.peers]
-    return Case(f"{name} on tcp, {where}", name, "numpy", args.sizes, subject, rivals, 1.3, 0.9)
+    title, extras = f"{name} on tcp, {where}", []
+    if name == "broadcast":
+        # Only then may the root run ahead of the others, as MPI's does.
+        extras.append(Contender("alcoll, checks off", Team("alcoll", ranks, check="off")))
+    return Case(title, name, "numpy", args.sizes, subject, rivals, 1.3, 0.9, extras)
 
 
 def _link_bytes(pool: Pool, case: Case, contender: Contender, nbytes: int) -> float:

@@ -94,8 +94,9 @@ def environment(team: Team, scratch: Path) -> dict[str, str]:
     if team.traced:
         env["ALCOLL_TRACE"] = str(scratch / "trace.json")
     if team.check:
-        env |= {"ALCOLL_BACKEND": "mpi", "ALCOLL_CHECK": team.check}
-        env["ALCOLL_MPI_HOME"] = str(ENVS / team.library)
+        env["ALCOLL_CHECK"] = team.check
+    if team.check and team.library in MPIS:
+        env |= {"ALCOLL_BACKEND": "mpi", "ALCOLL_MPI_HOME": str(ENVS / team.library)}
     if team.library in PEERS:
         env |= _MALLOC | _SETTINGS[team.library]
     if team.library in MPIS:

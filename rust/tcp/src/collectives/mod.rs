@@ -18,11 +18,11 @@ use reduction::Results;
 /// communicators use trees and butterflies, in which a rank has O(log N) partners.
 const FEW: usize = 8;
 /// How many windows of a reduction are on their way at once. Each has a stream of its own.
-const LANES: usize = 8;
+const LANES: usize = 4;
 /// The streams after the lanes': for collectives that only move data, and for the bodies of messages.
 const MOVES: usize = LANES;
 const BODIES: usize = LANES + 1;
-const STREAMS: usize = 16;
+const STREAMS: usize = 8;
 /// How far all other ranks together may be ahead on each of those two.
 const AHEAD: usize = 8 << 20;
 /// A message's receiver may be busy. Its system takes in this much with room left for the control plane.

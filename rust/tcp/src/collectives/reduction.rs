@@ -15,7 +15,7 @@ use super::channel::{Batch, Channel};
 use super::{FEW, LANES, Tcp};
 use crate::mesh::Direction::{Receive, Send};
 
-pub const WINDOW: usize = 1 << 20;
+pub const WINDOW: usize = 2 << 20;
 /// Slices start at multiples of this, which splits no element.
 const ALIGN: usize = 64;
 /// Up to this size two ranks both fold all of it. That saves a round, and sends no more.
