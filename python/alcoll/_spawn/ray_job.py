@@ -28,7 +28,7 @@ _FAILURE_GRACE = 2
 # The same while no rank is at fault, since Ray may be slow to tell of a death.
 _CAUSE_GRACE = 10
 # The driver's settings that ranks get. The rest describe the driver's own host or job.
-_FORWARDED = ("BACKEND", "CHECK", "LOG", "PORTS", "TIMEOUT", "TRACE")
+_FORWARDED = ("BACKEND", "CHECK", "LINK_TIMEOUT", "LOG", "PORTS", "TIMEOUT", "TRACE")
 
 
 def run(
