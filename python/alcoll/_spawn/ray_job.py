@@ -22,6 +22,7 @@ from alcoll._spawn import task
 from alcoll._spawn.outcome import Blame, Outcome, describe, results
 from alcoll._spawn.ray_rank import Caller, Place, Rank
 
+_ACTOR: Any = ray.remote(Rank)
 _PLACEMENT_SECONDS = 60
 # After a failure, for the other ranks to handle their `PeerError`, as under `alcoll run`.
 _FAILURE_GRACE = 2
@@ -103,12 +104,12 @@ def _room(bundle: dict[str, float]) -> int:
 
 @contextlib.contextmanager
 def _actor(group: PlacementGroup, bundle: dict[str, float], index: int) -> Iterator[Any]:
-    actor = ray.remote(
+    actor = _ACTOR.options(
         num_cpus=bundle["CPU"],
         num_gpus=bundle.get("GPU", 0),
         max_restarts=0,
         scheduling_strategy=PlacementGroupSchedulingStrategy(group, index),
-    )(Rank).remote()
+    ).remote()
     try:
         yield actor
     finally:
