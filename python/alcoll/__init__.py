@@ -89,7 +89,7 @@ if _TYPE_CHECKING:
     from alcoll import ray as ray
 else:
 
-    def __getattr__(name):
+    def __getattr__(name: str) -> object:
         if name != "ray":
             raise AttributeError(f"module 'alcoll' has no attribute {name!r}")
         import alcoll.ray

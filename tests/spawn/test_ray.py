@@ -25,6 +25,8 @@ ENV = {
     "RAY_memory_monitor_refresh_ms": "0",
     "OPENBLAS_NUM_THREADS": "1",
     "CUDA_VISIBLE_DEVICES": "3,5",
+    # Under it, a job of one is refused unless its launcher is known.
+    "SKYPILOT_NUM_NODES": "2",
 }
 
 
@@ -33,8 +35,8 @@ def start_node(host, index, *options):
     command += [f"--node-ip-address={host.address}", "--num-cpus=2", "--num-gpus=2"]
     command += ["--object-store-memory=80000000", *options]
     # As when srun starts the nodes, which its ranks must not take for their own launcher.
-    step = {"JOB_ID": 7, "STEP_ID": 0, "STEP_NUM_TASKS": 2, "STEP_TASKS_PER_NODE": "1(x2)"}
-    step |= {"PROCID": index, "NODEID": index, "LOCALID": 0}
+    step = {"STEP_ID": 0, "STEP_NUM_TASKS": 2, "STEP_TASKS_PER_NODE": "1(x2)"}
+    step |= {"JOB_ID": 7 + index, "PROCID": index, "NODEID": index, "LOCALID": 0}
     env = ENV | {f"SLURM_{name}": str(value) for name, value in step.items()}
     subprocess.run([*host.enter, *command], env=env, check=True, timeout=120)
 

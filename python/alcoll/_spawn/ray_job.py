@@ -17,6 +17,7 @@ from ray.util import placement_group, remove_placement_group
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from alcoll._cli import forwarding
 from alcoll._native import BackendError
 from alcoll._spawn import task
 from alcoll._spawn.outcome import Blame, Outcome, describe, results
@@ -135,10 +136,12 @@ def _assign(actors: list[Any]) -> list[tuple[Any, dict[str, str]]]:
     # These travel as arguments: Ray would put a runtime environment's on a command line.
     shared = {name: os.environ[name] for name in names if name in os.environ} | {
         "ALCOLL_SECRET": secrets.token_hex(32),
+        # As `alcoll run` names a job, so that the ids of the nodes' own schedulers do not count.
+        "ALCOLL_RUN_ID" if len(nodes) > 1 else "ALCOLL_JOB_ID": secrets.token_hex(16),
         "WORLD_SIZE": str(len(actors)),
         "MASTER_ADDR": place.address if len(nodes) > 1 else "127.0.0.1",
     }
-    shared["MASTER_PORT"] = str(ray.get(first.reserve_port.remote(shared.get("ALCOLL_PORTS"))))
+    shared["MASTER_PORT"] = str(ray.get(first.reserve_port.remote(forwarding.ports(shared))))
     ranks: list[tuple[Any, dict[str, str]]] = []
     for members in nodes.values():
         local = {"LOCAL_WORLD_SIZE": str(len(members))}

@@ -3,7 +3,6 @@
 import contextlib
 import io
 import os
-import re
 import socket
 import sys
 from typing import NamedTuple
@@ -15,9 +14,6 @@ from alcoll._cli import forwarding
 from alcoll._native import BackendError
 from alcoll._spawn import task
 from alcoll._spawn.outcome import Outcome
-
-# srun often starts Ray's nodes. Its word on a node's process is not one on these ranks.
-_SRUN = re.compile(r"SLURM_(PROCID|STEP_?ID|JOB_?ID|RESTART_COUNT|NTASKS)")
 
 
 class Place(NamedTuple):
@@ -37,25 +33,22 @@ class Rank:
         node = ray.get_runtime_context().get_node_id()
         return Place(node, ray.util.get_node_ip_address(), list(map(str, ray.get_gpu_ids())))
 
-    def reserve_port(self, allowed: str | None) -> int:
+    def reserve_port(self, allowed: tuple[int, int] | None) -> int:
         """A port for rank 0 to listen on, which no other job gets while this actor lives."""
-        allowed = allowed or os.environ.get("ALCOLL_PORTS", "")
-        # Start-up says what is wrong with any other text.
-        limits = re.fullmatch(r"\s*(\d+)\s*-\s*(\d+)\s*", allowed)
+        first, last = allowed or forwarding.ports(os.environ) or (0, 0)
         self._reservation = socket.socket()
-        for port in range(int(limits[1]), int(limits[2]) + 1) if limits else [0]:
-            with contextlib.suppress(OSError, OverflowError):
+        for port in range(first, last + 1):
+            with contextlib.suppress(OSError):
                 self._reservation.bind(("", port))
                 # Only now, so that a listener may share the port but another reservation may not.
                 self._reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
                 return int(self._reservation.getsockname()[1])
-        raise BackendError(f"no port of ALCOLL_PORTS={allowed} is free for rank 0. Widen it.")
+        raise BackendError(f"no port of ALCOLL_PORTS={first}-{last} is free for rank 0. Widen it.")
 
     def run(self, env: dict[str, str], caller: Caller, packed: bytes) -> Outcome:
-        kept = forwarding.inherited()
-        for name in list(os.environ):
-            if name not in kept or _SRUN.fullmatch(name):
-                del os.environ[name]
+        # srun often starts Ray's nodes. Its word on those is not one on these ranks.
+        for name in os.environ.keys() - forwarding.outside_a_step(forwarding.inherited()).keys():
+            del os.environ[name]
         os.environ.update(env)
         _imitate(caller)
         outcome = task.run(
