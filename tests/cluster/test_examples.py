@@ -54,10 +54,9 @@ def test_kubernetes(jobs):
         return str(index)
 
     with Network(spec["completions"]) as network:
-        ranks, first = [], f"{network.hosts[0].address} {name}-0.{pod['subdomain']}"
+        ranks = []
         for index, host in enumerate(network.hosts):
-            # The mark shows that the file is this host's own.
-            host.shell('grep -q "# holder" /etc/hosts; echo "$1" >> /etc/hosts', first)
+            host.resolve(f"{name}-0.{pod['subdomain']}", network.hosts[0].address)
             env = {variable["name"]: value(variable, index) for variable in container["env"]}
             ranks.append((host, container["command"], env))
         train(jobs, ranks)
