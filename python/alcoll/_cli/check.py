@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import sys
 from typing import TYPE_CHECKING
 
 import alcoll
@@ -23,7 +24,20 @@ def add_parser(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) 
         allow_abbrev=False,
     )
     ranks.add_options(parser)
-    parser.set_defaults(handler=lambda args: ranks.run(parser.prog, args, _check))
+    parser.set_defaults(handler=lambda args: _handle(parser.prog, args))
+
+
+def _handle(prog: str, args: argparse.Namespace) -> int:
+    from alcoll._cli import connectivity
+
+    try:
+        # With -n, all ranks are on this host.
+        if not args.size and not connectivity.verify():
+            return 1
+    except (alcoll.Error, OSError, ValueError) as error:
+        sys.stderr.write(f"{prog}: {type(error).__name__}: {error}\n")
+        return 1
+    return ranks.run(prog, args, _check)
 
 
 def _check(gpu: Gpu | None) -> bool:

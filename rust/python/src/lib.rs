@@ -30,6 +30,7 @@ mod _native {
         c10d::Groups,
         cli::hosts::HostList,
         cli::ssh::{Agent, run_over_ssh},
+        cli::survey::Survey,
         cli::tuning::{job_settings, local_cpus, mpirun_settings, rank_setup},
         cli::{plan_job, run_job, start_watchdog},
         device::{DeviceGroup, order_streams, side_stream, sycl_device},

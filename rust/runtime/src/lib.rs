@@ -12,5 +12,5 @@ pub use alcoll_core::{Error, Op, Result};
 pub use alcoll_tcp::Address;
 pub use frontend::{Frontend, Standalone};
 pub use job::{Job, Options, Scalar, Seat};
-pub use registry::{Choice, Ending, MpiComm};
+pub use registry::{Choice, Ending, MpiComm, Survey};
 pub use runtime::Runtime;

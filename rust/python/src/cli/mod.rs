@@ -2,6 +2,7 @@
 
 pub mod hosts;
 pub mod ssh;
+pub mod survey;
 pub mod tuning;
 
 use std::ffi::OsString;

@@ -15,7 +15,7 @@ use pyo3::types::PyDict;
 
 pub use communicator::PyCommunicator;
 pub use exit::{at_exit, fail_at_exit};
-use frontend::with_runtime;
+pub use frontend::with_runtime;
 
 use crate::dict::dict;
 use crate::errors::raise;

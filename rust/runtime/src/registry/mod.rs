@@ -3,6 +3,7 @@
 mod interface;
 mod network;
 mod one_host;
+mod survey;
 
 use std::sync::{Arc, OnceLock};
 
@@ -20,6 +21,7 @@ use crate::meeting::local_startup;
 use network::Network;
 pub use network::{MpiComm, Site};
 use one_host::ShmIfOneHost;
+pub use survey::Survey;
 
 /// The backends that a user can name.
 const BACKENDS: &[Choice] = &[

@@ -82,7 +82,7 @@ impl Site<'_> {
     }
 
     /// Whether the launcher can start an MPI.
-    fn brings_mpi(&self) -> Result<bool> {
+    pub(super) fn brings_mpi(&self) -> Result<bool> {
         let channels: &[_] = match self.identity.launcher {
             Launcher::OpenMpi | Launcher::Hydra => return Ok(true),
             // srun starts MPI only if told to, or if the site has set it up so.
