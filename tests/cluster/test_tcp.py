@@ -11,7 +11,7 @@ import pytest
 from cluster.rank import LARGE, check_calls, together
 from cluster.spread import by_hand
 from faults.conftest import ranks  # noqa: F401
-from faults.rank import entering, loses, mark, raises, read, since, spare_descriptors, stop
+from faults.rank import entering, gone, loses, mark, raises, read, since, spare_descriptors, stop
 from harness.checks import same
 from launch.steps import idle, post, wait_for
 
@@ -57,12 +57,19 @@ def test_links_are_made_on_demand_and_once_for_each_pair(ranks):  # noqa: F811
         # A listener, and the 16 neighbours. Rank 10 away is not one.
         assert sockets() - before <= 1 + 16 + 2
         together("counted", range(20))
+        if rank == 9:
+            entering(9)
         alcoll.sendrecv(x, (rank + 10) % 20, bytearray(100_000), (rank + 10) % 20)
         alcoll.alltoall(bytes(2_000_000))
         together("linked", range(20))
         time.sleep(0.2)
         assert sockets() - before == 1 + 19
         together("over", range(20))
+        # Rank 9 has sent nothing but data here, and must say goodbye all the same.
+        if rank == 0:
+            gone(9)
+            with raises(alcoll.PeerError, "rank 9 left"):
+                alcoll.recv(bytearray(1), 9)
 
     ranks.run(20, main, timeout=120)
 

@@ -172,6 +172,7 @@ impl State {
     pub fn bid_farewell(&mut self, shows_all: bool) {
         let mut ranks: Vec<_> = (self.links.written.keys().chain(self.incoming.keys()))
             .copied()
+            .chain(self.links.transport.linked())
             .collect();
         let (Group { membership, .. }, links) = self.group(WORLD);
         let own = membership.rank;

@@ -22,6 +22,11 @@ pub trait Transport: Send {
     /// Begins to connect to a rank that may need to be told something at short notice.
     fn prepare(&mut self, _rank: usize) {}
 
+    /// The ranks with a connection that the control plane may not have used.
+    fn linked(&mut self) -> Vec<usize> {
+        Vec::new()
+    }
+
     /// Queues bytes for another rank, and sends what it can. A rank that is gone gets nothing.
     fn write(&mut self, to: usize, bytes: &[u8]);
 

@@ -131,8 +131,8 @@ impl<'a> Channel<'a> {
         let left = left.await?;
         if let Some(mark) = posted.mark {
             let mut unsent = lock(&self.tcp.unsent);
-            unsent.pop_if(|(peer, _)| *peer == posted.peer);
-            unsent.push((posted.peer, mark));
+            let last = unsent.pop_if(|(peer, _)| *peer == posted.peer);
+            unsent.push((posted.peer, last.map_or(mark, |(_, other)| mark.max(other))));
         }
         Ok(left)
     }

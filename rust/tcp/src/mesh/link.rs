@@ -44,7 +44,10 @@ fn queued(socket: &TcpStream, request: libc::Ioctl) -> u64 {
 impl Link {
     pub fn connect(&mut self, outcome: io::Result<Unshared<TcpStream>>) {
         match outcome {
-            Ok(socket) => (self.socket, self.was_reached) = (Some((socket, Silence::new())), true),
+            Ok(socket) => {
+                (self.socket, self.was_reached) =
+                    (Some((socket, Silence::new())), self.broken.is_none())
+            }
             Err(error) => self.end(error),
         }
     }

@@ -217,6 +217,10 @@ impl Transport for Mesh {
         self.links().to(rank);
     }
 
+    fn linked(&mut self) -> Vec<usize> {
+        self.links().by_rank.keys().copied().collect()
+    }
+
     fn write(&mut self, to: usize, bytes: &[u8]) {
         let links = &mut *self.links();
         if links.to(to).write(bytes) {
