@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 import textwrap
+import time
 
 import pytest
 from harness.toolchains import ENVS, need
@@ -111,6 +112,20 @@ def test_ctrl_c_reaches_the_ranks_and_waits_for_them(jobs, send):
     jobs.posted("interrupted")
     assert jobs.alive() == [caller.pid]
     assert len(list(jobs.folder.glob("saved*"))) == 2
+    caller.kill()
+    caller.wait()
+
+
+def test_a_caller_that_is_slow_to_see_ctrl_c_does_not_repeat_it(jobs):
+    caller = start_waiting(jobs, "time.sleep(1); open(f'finished{alcoll.rank()}', 'w')")
+    caller.send_signal(signal.SIGSTOP)
+    os.killpg(caller.pid, signal.SIGINT)
+    jobs.posted("saved0")
+    # Past the time in which the launcher takes two for one.
+    time.sleep(0.2)
+    caller.send_signal(signal.SIGCONT)
+    jobs.posted("interrupted")
+    assert len(list(jobs.folder.glob("finished*"))) == 2
     caller.kill()
     caller.wait()
 

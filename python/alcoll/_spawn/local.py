@@ -9,6 +9,7 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -23,6 +24,9 @@ from alcoll._spawn.output import Relay
 # The caller may have found alcoll itself only through a change to its path.
 _PROGRAM = "import sys; sys.path[:] = {!a}; import {} as it; sys.exit(it.main(*sys.argv[1:]))"
 _VERDICT = re.compile(r"alcoll run: rank (\d+) failed first: (.+)")
+_INTERRUPTED = b"alcoll run: SIGINT: ranks have"
+# For the launcher to say so, if it has had the same Ctrl-C as the caller.
+_ECHO_SECONDS = 0.25
 # An outer `alcoll run` sets these for its own number of ranks.
 _PLACEMENT = (
     "ALCOLL_LOADER_CPUS",
@@ -94,9 +98,10 @@ class _Job:
 
     def _stop(self, reason: BaseException) -> None:
         try:
-            # If the terminal has sent one too, the launcher takes the two for one.
-            is_ctrl_c = isinstance(reason, KeyboardInterrupt)
-            self._launcher.send_signal(signal.SIGINT if is_ctrl_c else signal.SIGTERM)
+            if not isinstance(reason, KeyboardInterrupt):
+                self._launcher.terminate()
+            elif not self._is_interrupted():
+                self._launcher.send_signal(signal.SIGINT)
             self._follow()
         finally:
             self._launcher.kill()
@@ -104,16 +109,28 @@ class _Job:
             self._follow()
             self._launcher.wait()
 
+    def _is_interrupted(self) -> bool:
+        """A terminal's Ctrl-C reaches the launcher too, which would kill the ranks at a second."""
+        deadline = time.monotonic() + _ECHO_SECONDS
+        while _INTERRUPTED not in self._stderr.recent:
+            if (left := deadline - time.monotonic()) <= 0:
+                return False
+            self._pump(left)
+        return True
+
     def _follow(self) -> None:
         """Until the pipes close. The supervisor holds them until it has reaped all others."""
         while any(key.data for key in self._selector.get_map().values()):
-            for key, _ in self._selector.select():
-                if key.fileobj is self._reports:
-                    self._outcomes += channel.receive(self._reports)
-                elif data := os.read(key.fd, 1 << 16):
-                    key.data.write(data)
-                else:
-                    self._selector.unregister(key.fileobj)
+            self._pump(None)
+
+    def _pump(self, timeout: float | None) -> None:
+        for key, _ in self._selector.select(timeout):
+            if key.fileobj is self._reports:
+                self._outcomes += channel.receive(self._reports)
+            elif data := os.read(key.fd, 1 << 16):
+                key.data.write(data)
+            else:
+                self._selector.unregister(key.fileobj)
 
     def all_outcomes(self) -> list[Outcome]:
         """Those that the ranks have sent, and what the launcher knows of the others."""

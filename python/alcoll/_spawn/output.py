@@ -17,10 +17,11 @@ class Relay:
     def __init__(self, stream: Literal["stdout", "stderr"]) -> None:
         self._stream = stream
         self._decoder = codecs.getincrementaldecoder(locale.getpreferredencoding(False))("replace")
-        self._tail = b""
+        # The last write, and the end of those before.
+        self.recent = b""
 
     def write(self, data: bytes) -> None:
-        self._tail = (self._tail + data)[-_TAIL_BYTES:]
+        self.recent = self.recent[-_TAIL_BYTES:] + data
         stream = getattr(sys, self._stream)
         if stream is None:
             return
@@ -34,4 +35,4 @@ class Relay:
             stream.flush()
 
     def last_line(self) -> str:
-        return self._tail.decode(errors="replace").rstrip().rpartition("\n")[2]
+        return self.recent.decode(errors="replace").rstrip().rpartition("\n")[2]
