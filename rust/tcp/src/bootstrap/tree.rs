@@ -42,7 +42,7 @@ pub fn locate(Entry(ip, port): Entry, first: SocketAddr) -> SocketAddr {
 /// Gives the table to each of a rank's children that asks.
 pub struct Branch {
     door: Door,
-    rank: usize,
+    unserved: Vec<u64>,
     frame: Vec<u8>,
     served: Vec<Connection>,
 }
@@ -51,20 +51,47 @@ impl Branch {
     pub fn new(key: Key, rank: usize, table: &[Entry]) -> Self {
         Self {
             door: Door::new(key, FAN_OUT),
-            rank,
+            unserved: children(rank)
+                .filter(|&child| child < table.len() as u64)
+                .collect(),
             frame: Message::Table(table.to_vec()).frame(),
             served: Vec::new(),
         }
     }
 
     pub fn step(&mut self, listener: &Listener) -> Result<()> {
-        for (mut connection, claim) in self.door.step(listener)? {
-            if claim.is_ok_and(|[child, _]| children(self.rank).contains(&child)) {
-                connection.send(&self.frame);
-                self.served.push(connection);
+        // Once the last child has the table, the job may start, and a caller may want a link.
+        if !self.unserved.is_empty() {
+            for (mut connection, claim) in self.door.step(listener)? {
+                if let Some(index) = claim
+                    .ok()
+                    .and_then(|[child, _]| self.unserved.iter().position(|&it| it == child))
+                {
+                    self.unserved.swap_remove(index);
+                    connection.send(&self.frame);
+                    self.served.push(connection);
+                }
             }
         }
         self.served.retain_mut(|connection| !connection.flush());
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::bootstrap::{Address, Ports};
+
+    #[test]
+    fn a_rank_with_no_child_left_leaves_its_callers_to_the_links() {
+        let address = Address::new("127.0.0.1", 0).unwrap();
+        let listener = Listener::beside(&address, &Ports::default()).unwrap();
+        let _caller = std::net::TcpStream::connect(("127.0.0.1", listener.port)).unwrap();
+        let table = [Entry(None, 1); 3];
+        Branch::new(Key::new(b"secret", "job"), 1, &table)
+            .step(&listener)
+            .unwrap();
+        assert!(listener.accept().is_ok());
     }
 }
