@@ -59,9 +59,15 @@ def as_kubeflow(layout, rank):
 
 
 def as_pmi(layout, rank):
-    """A double of Cray PALS or Flux with no MPI: their variables, and the two that a user adds."""
-    ours = as_kubeflow(layout, rank)
-    return {"PMI_RANK": ours.pop("RANK"), "PMI_SIZE": ours.pop("WORLD_SIZE"), **ours}
+    """A double of Cray PALS, whose PMI no MPI here speaks, and the variable that a user adds."""
+    return {
+        "PMI_RANK": str(rank),
+        "PMI_SIZE": str(len(layout)),
+        "PMI_CONTROL_PORT": "29000,29001",
+        "PALS_RANKID": str(rank),
+        "PALS_APID": "5eed",
+        "MASTER_ADDR": f"node{layout[0]}",
+    }
 
 
 def as_srun(layout, rank):

@@ -135,3 +135,32 @@ def test_ctrl_c_at_start_up(cluster, alone):
     blocked(alone)
     process.send_signal(signal.SIGINT)
     assert "KeyboardInterrupt" in job.finish({0: -signal.SIGINT}, timeout=5)[0]
+
+
+def test_a_job_larger_than_the_limit_on_descriptors_is_refused_at_once(cluster):
+    def main(rank):
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_NOFILE, (64, 256))
+        with raises(alcoll.BackendError, "2000 ranks", "256 files"):
+            alcoll.init(rank=0, size=2000, address="node0:7000")
+        with raises(alcoll.CollectiveTimeout, "ranks 1-99", "node0:7000"):
+            alcoll.init(rank=0, size=100, address="node0:7000", timeout=0.1)
+        assert resource.getrlimit(resource.RLIMIT_NOFILE) == (200, 256)
+
+    cluster.run(by_hand, "0", main)
+
+
+def test_a_host_that_is_lost_at_start_up_is_named(cluster):
+    def main(rank):
+        with raises(alcoll.PeerError, f"rank {1 - rank} went away at start-up"):
+            alcoll.init()
+
+    job = cluster.job("011", main, {"ALCOLL_LINK_TIMEOUT": "3"})
+    job.start(0)
+    rank = job.start(1)
+    # It opens its own listener once it has been admitted.
+    until(lambda: " 0A " in read(f"/proc/{rank.pid}/net/tcp6"))
+    time.sleep(0.3)
+    cluster.network.cut(job.hosts[1])
+    job.finish(timeout=20)

@@ -59,6 +59,14 @@ def test_a_job_that_turns_out_to_be_on_one_host_gets_shm(cluster, variables):
     assert cluster.run(variables, "000", main).count("uses backend shm") == 3
 
 
+def test_agents_of_torchrun_that_share_a_host_keep_their_own_numbers(cluster):
+    def main(rank):
+        assert (alcoll.local_rank(), alcoll.local_size()) == (0, 1)
+
+    output = cluster.run(as_a_host_each, "00", main, {"TORCHELASTIC_RUN_ID": "none"})
+    assert output.count("uses backend shm") == 2
+
+
 def test_one_host_needs_no_port_name_or_home(cluster):
     def main(rank):
         with socket.socket() as taken:
@@ -160,6 +168,21 @@ def test_libraries_keep_off_docker0(cluster, launcher, backend):
         need_plugins("oneccl")
     cluster.network = Network(2, docker=True)
     cluster.run(launcher, "011", main, {"ALCOLL_BACKEND": backend})
+
+
+def test_the_users_own_choice_for_open_mpi_stands(cluster):
+    def main(rank):
+        # Rank 0 keeps the variable. Each host has a home of its own.
+        if rank == 1:
+            choice = os.environ.pop("OMPI_MCA_btl_tcp_if_include")
+            folder = Path(os.environ["HOME"], ".openmpi")
+            folder.mkdir()
+            (folder / "mca-params.conf").write_text(f"btl_tcp_if_include = {choice}\n")
+        check_calls(alcoll.world(), [5])
+        assert "OMPI_MCA_btl_tcp_if_exclude" not in os.environ
+
+    cluster.network = Network(2, docker=True)
+    cluster.run("openmpi", "01", main)
 
 
 def test_links_use_the_interface_that_is_asked_for(cluster):

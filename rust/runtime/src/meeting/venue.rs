@@ -138,23 +138,24 @@ fn from_variables(
     let is_srun = identity.launcher == Launcher::Srun;
     let port = match variable("MASTER_PORT") {
         Some(text) => match text.parse() {
-            Ok(port @ 1..) => Some(port),
+            Ok(port @ 1..) => port,
             _ => bail!(
                 Backend,
                 "MASTER_PORT is {text:?}. Set it to a port from 1 to 65535."
             ),
         },
-        None => (is_srun || only_here.is_some()).then(|| ports.derive(mix_text(0, &identity.job))),
+        None if only_here.is_some() => ports.derive(mix_text(0, &identity.job)),
+        None => ports.derive(mix_text(
+            identity.size as u64,
+            &job_identifiers(identity.launcher),
+        )),
     };
     let name = only_here.or_else(|| variable("MASTER_ADDR"));
-    match (
-        name.or_else(|| first_slurm_node().filter(|_| is_srun)),
-        port,
-    ) {
-        (Some(name), Some(port)) => host(&name, port),
-        _ => bail!(
+    match name.or_else(|| first_slurm_node().filter(|_| is_srun)) {
+        Some(name) => host(&name, port),
+        None => bail!(
             Backend,
-            "ranks on several hosts need MASTER_ADDR and MASTER_PORT. Set them on every rank to the host of rank 0 and a free port there."
+            "ranks on several hosts need MASTER_ADDR. Set it on every rank to the host of rank 0, and MASTER_PORT to a free port there."
         ),
     }
 }

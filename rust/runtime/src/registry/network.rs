@@ -1,5 +1,6 @@
 //! How the ranks reach each other, which follows from the launcher and from where they are.
 
+use std::os::unix::fs::FileTypeExt;
 use std::sync::Arc;
 
 use alcoll_control::{Connector, Monitor, TransportStartup};
@@ -7,7 +8,7 @@ use alcoll_core::{Result, Settings, bail};
 use alcoll_launch::interfaces::{self, Outlets};
 use alcoll_launch::{Identity, Launcher};
 use alcoll_mpi::MpiStartup;
-use alcoll_plugin::Family;
+use alcoll_plugin::{Family, dynamic};
 use alcoll_shm::LocalStartup;
 use alcoll_tcp::{Address, Keepalive, TcpStartup};
 
@@ -83,15 +84,33 @@ impl Site<'_> {
 
     /// Whether the launcher can start an MPI.
     pub(super) fn brings_mpi(&self) -> Result<bool> {
-        let channels: &[_] = match self.identity.launcher {
-            Launcher::OpenMpi | Launcher::Hydra => return Ok(true),
-            // srun starts MPI only if told to, or if the site has set it up so.
-            Launcher::Srun => &["PMI_RANK", "PMIX_RANK", "PMI_FD", "PMI_CONTROL_PORT"],
-            Launcher::Pmi => &["PMI_PORT", "PMIX_RANK", "PMI_FD", "PMI_CONTROL_PORT"],
-            _ => &[],
-        };
-        let has_pmi = channels.iter().any(|name| std::env::var_os(name).is_some());
-        Ok(has_pmi && Family::is_built(&self.frontend.catalog()?))
+        let has = |name| std::env::var_os(name).is_some();
+        // srun starts MPI only if told to, or if the site has set it up so.
+        let has_pmi = ["PMIX_RANK", "PMI_FD", "PMI_PORT", "PMI_CONTROL_PORT"]
+            .into_iter()
+            .any(has);
+        Ok(match self.identity.launcher {
+            Launcher::OpenMpi | Launcher::Hydra => true,
+            Launcher::Srun if has_pmi || has("PMI_RANK") => {
+                Family::is_built(&self.frontend.catalog()?)
+            }
+            Launcher::Pmi if has_pmi => {
+                let catalog = self.frontend.catalog()?;
+                let family = Family::choose(&catalog, self.family());
+                let socket = std::env::var("PMI_FD").map(|it| format!("/proc/self/fd/{it}"));
+                let is_open =
+                    |path| std::fs::metadata(path).is_ok_and(|it| it.file_type().is_socket());
+                // Only an MPI that links Cray's PMI library can use Cray's port.
+                let speaks_cray =
+                    || dynamic::find_loaded("libpmi.so.0").is_some() || !has("MASTER_ADDR");
+                family.and_then(|it| catalog.load(it.plugin())).is_ok()
+                    && (socket.is_ok_and(is_open)
+                        || has("PMI_PORT")
+                        || has("PMIX_RANK")
+                        || (has("PMI_CONTROL_PORT") && speaks_cray()))
+            }
+            _ => false,
+        })
     }
 
     fn refuse_comm(&self) -> Result<()> {

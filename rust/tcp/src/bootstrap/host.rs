@@ -5,6 +5,7 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::time::{Duration, Instant};
 
 use alcoll_core::{Error, ErrorKind, Result, Stopwatch, bail, random};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::address::Lookup;
 use super::connection::Connection;
@@ -82,6 +83,22 @@ fn claimed_twice(rank: usize, first: IpAddr, second: IpAddr) -> Error {
     Error::new(ErrorKind::Backend, text)
 }
 
+/// Rank 0 has a connection with every rank at once, and the usual soft limit is 1,024 descriptors.
+fn make_room(ranks: usize) -> Result<()> {
+    let (limit, needed) = (getrlimit(Resource::Nofile), ranks as u64);
+    if let Some(most) = limit.maximum.filter(|&most| most < needed) {
+        bail!(
+            Backend,
+            "rank 0 needs a connection with each of {ranks} ranks, but may open only {most} files. Raise the limit (ulimit -Hn)."
+        );
+    } else if limit.current.is_some_and(|soft| soft < 2 * needed) {
+        let current = limit.maximum.into_iter().chain([2 * needed]).min();
+        // If this fails, accepting does, and says so.
+        let _ = setrlimit(Resource::Nofile, Rlimit { current, ..limit });
+    }
+    Ok(())
+}
+
 impl Probe {
     fn step(&mut self) -> Result<()> {
         if let Some(dialler) = &mut self.dialler {
@@ -107,6 +124,7 @@ impl Probe {
 
 impl Host {
     pub fn new(rendezvous: Rendezvous, listener: Option<Listener>) -> Result<Self> {
+        make_room(rendezvous.size)?;
         let (gathering, unopened) =
             match listener.map_or_else(|| Listener::at(&rendezvous.address), Ok) {
                 Ok(listener) => {
