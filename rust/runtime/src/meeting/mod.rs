@@ -98,14 +98,15 @@ impl Search<'_> {
         match venue {
             Err(reason) => remark = reason,
             Ok(venue) => {
-                if venue.address.loopback().is_some() {
+                let is_loopback = venue.address.loopback().is_some();
+                if is_loopback && !(self.identity.is_placed() && local_size == size) {
                     remark = format!(
                         "{} is loopback, so only ranks on this host can join. For several hosts, give every rank an address of rank 0's host that all can reach.",
                         venue.name()
                     );
                 }
                 // torch and others use a loopback MASTER_PORT of their own accord.
-                if remark.is_empty() || !may_be_one_host || launcher == Launcher::Init {
+                if !is_loopback || !may_be_one_host || launcher == Launcher::Init {
                     meeting = Some(self.open(venue, ports, may_be_one_host)?);
                 }
             }
@@ -115,6 +116,7 @@ impl Search<'_> {
             local,
             meeting,
             remark,
+            expects_other_hosts: local_size < size,
             timeout: self.settings.timeout,
         };
         block(self.frontend, |interrupt| attendance.wait(interrupt))?

@@ -27,6 +27,7 @@ pub struct Attendance {
     pub meeting: Option<Meeting>,
     /// Why no other host can join, or nothing.
     pub remark: String,
+    pub expects_other_hosts: bool,
     pub timeout: Duration,
 }
 
@@ -117,7 +118,7 @@ impl Attendance {
         if wait.ranks.is_empty() {
             wait.ranks = absent.to_vec();
         }
-        wait.obstacle |= self.local.is_none() && !self.remark.is_empty();
+        wait.obstacle |= self.expects_other_hosts && !self.remark.is_empty();
         wait.state = format!("{} {}", wait.state, self.remark).trim().to_owned();
         wait
     }
