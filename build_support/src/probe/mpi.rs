@@ -206,7 +206,11 @@ fn find_library(
 ) -> Result<Option<SharedLibrary>, String> {
     if family == MpiFamily::OpenMpi {
         let fits = |name: &str| Version::after(name, "libmpi.so.").is_some_and(|v| v.major() >= 40);
-        return library::shared(survey, dirs, "libmpi.so", fits);
+        return match library::shared(survey, dirs, "libmpi.so", fits)? {
+            // Spectrum MPI has Open MPI's ABI under a name of its own.
+            None => library::shared(survey, dirs, "libmpi_ibm.so", |it| it.ends_with(".so.3")),
+            found => Ok(found),
+        };
     }
     // Folder by folder, so that a wrapper's own library wins over the system's of another name.
     for dir in dirs.chunks(1) {

@@ -48,6 +48,10 @@ fn layouts() {
         )
         .plain_library("/cray/lib", "libmpi_gnu_123.so.12")
         .set("CRAY_MPICH_DIR", "/cray");
+    let spectrum = Machine::new()
+        .file("/smpi/include/mpi.h", OPEN_MPI)
+        .plain_library("/smpi/lib", "libmpi_ibm.so.3")
+        .set("MPI_HOME", "/smpi");
     let mvapich = Machine::new()
         .mpi(
             "/mv",
@@ -84,6 +88,7 @@ fn layouts() {
             ("Fedora, no module loaded", fedora),
             ("Intel's wrapper without I_MPI_ROOT", intel),
             ("Cray", cray),
+            ("Spectrum", spectrum),
             ("MVAPICH through pkg-config", mvapich),
             ("spaces that the wrapper does not quote", spaces),
             ("upstream's header is preferred", three.clone()),
