@@ -34,8 +34,9 @@ pub use address::{Address, source_towards};
 pub use listening::{Listener, Ports};
 pub use secret::Secret;
 
+use crate::collectives::Tcp;
 use crate::handshake::Key;
-use crate::mesh::{Mesh, refused};
+use crate::mesh::{Mesh, MeshTransport, refused};
 use guest::Guest;
 use host::Host;
 
@@ -186,7 +187,7 @@ impl TransportStartup for TcpStartup {
             let met = lock(&self.0).take().expect("a start-up connects once");
             let mesh = Mesh::new(met.listener.into_inner(), met.rank, met.key, met.addresses)
                 .map_err(|error| refused("watch sockets", &error))?;
-            Ok(Box::new(mesh) as _)
+            Ok(Box::new(MeshTransport::new(mesh.clone(), Tcp::connector(mesh))) as _)
         })
     }
 

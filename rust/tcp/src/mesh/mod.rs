@@ -6,34 +6,26 @@ mod dialer;
 mod link;
 mod liveness;
 mod mux;
+mod transport;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, MutexGuard};
-use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use alcoll_control::{Connector, Transport, TransportProperties};
 use alcoll_core::{Buffer, Error, ErrorKind, Process, Result, Unshared, link_timeout, lock};
 use mio::net::TcpListener;
 use mio::{Events, Interest, Poll, Token};
 
-use crate::collectives::Tcp;
 use crate::handshake::Key;
 use dialer::Dialer;
 use link::Link;
 pub use mux::{Direction, LEAD, Stream};
+pub use transport::MeshTransport;
 
 /// How long a waiter keeps polling. A nap would add to every round trip that is any longer.
 pub const YIELDING: Duration = Duration::from_millis(5);
-
-/// How often in a row the control plane is told of more to read. That gets it past all data that has
-/// come unasked, and does not keep it for the whole of a long transfer.
-const POLLS: usize = 32;
-const PARTING_NAP: Duration = Duration::from_millis(10);
-/// How long the end of a job waits for its last bytes to arrive.
-const CLOSING: Duration = Duration::from_secs(1);
 
 /// A handle on the links.
 #[derive(Clone)]
@@ -57,7 +49,6 @@ pub struct Links {
     active: BTreeSet<usize>,
     /// Those with bytes for the control plane.
     senders: Vec<usize>,
-    polls: usize,
     /// Whether a thread is sending what has been left behind.
     is_parting: bool,
 }
@@ -95,7 +86,6 @@ impl Mesh {
             by_rank: BTreeMap::new(),
             active: BTreeSet::new(),
             senders: Vec::new(),
-            polls: 0,
             is_parting: false,
         };
         Ok(Self(Arc::new(Shared {
@@ -198,94 +188,5 @@ impl Links {
     /// Completes "rank 3 ...", if a rank that this one has a link to is beyond reach.
     pub fn loss(&mut self, rank: usize) -> Option<String> {
         (self.by_rank.get_mut(&rank)?).loss(self.addresses[rank], self.limit)
-    }
-}
-
-impl Transport for Mesh {
-    fn properties(&self) -> TransportProperties {
-        TransportProperties {
-            yielding: YIELDING,
-            ..TransportProperties::default()
-        }
-    }
-
-    fn connector(&self) -> Option<Arc<dyn Connector>> {
-        Some(Tcp::connector(self.clone()))
-    }
-
-    fn prepare(&mut self, rank: usize) {
-        self.links().to(rank);
-    }
-
-    fn linked(&mut self) -> Vec<usize> {
-        self.links().by_rank.keys().copied().collect()
-    }
-
-    fn write(&mut self, to: usize, bytes: &[u8]) {
-        let links = &mut *self.links();
-        if links.to(to).write(bytes) {
-            links.active.insert(to);
-        }
-    }
-
-    fn backlog(&mut self, to: usize) -> usize {
-        self.links().by_rank.get_mut(&to).map_or(0, Link::backlog)
-    }
-
-    fn keep_sending(&mut self) {
-        if std::mem::replace(&mut self.links().is_parting, true) {
-            return;
-        }
-        let mesh = Arc::downgrade(&self.0);
-        let send = move || {
-            while let Some(mesh) = mesh.upgrade() {
-                let mut links = lock(&mesh.links);
-                // An error here is the next call's to raise.
-                let _ = links.pump();
-                links.is_parting = links.by_rank.values().any(Link::has_queued);
-                if !links.is_parting || links.dialer.is_none() {
-                    return;
-                }
-                drop(links);
-                drop(mesh);
-                thread::sleep(PARTING_NAP);
-            }
-        };
-        // Without it, the peers hear at this rank's next call or at its end.
-        let spawned = thread::Builder::new()
-            .name("alcoll-parting".into())
-            .spawn(send);
-        self.links().is_parting &= spawned.is_ok();
-    }
-
-    fn loss(&mut self, rank: usize) -> Option<String> {
-        self.links().loss(rank)
-    }
-
-    fn close(&mut self, _: bool) -> bool {
-        let (links, started) = (&mut *self.links(), Instant::now());
-        // A socket that is closed answers with a reset, and then resends nothing.
-        while links.pump().is_ok()
-            && links.by_rank.values().any(Link::is_delivering)
-            && started.elapsed() < CLOSING
-        {
-            thread::sleep(started.elapsed().min(PARTING_NAP) / 4);
-        }
-        links.dialer = None;
-        (links.by_rank.values_mut()).for_each(|link| link.end(io::ErrorKind::NotConnected.into()));
-        true
-    }
-
-    fn poll(&mut self, deliver: &mut dyn FnMut(usize, &[u8])) -> Result<bool> {
-        let links = &mut *self.links();
-        let pumped = links.pump();
-        for rank in links.senders.drain(..) {
-            let mux = &mut links.by_rank.entry(rank).or_default().mux;
-            deliver(rank, &mux.inbox);
-            mux.clear_inbox();
-        }
-        let has_more = pumped? && links.polls < POLLS;
-        links.polls = if has_more { links.polls + 1 } else { 0 };
-        Ok(has_more)
     }
 }
