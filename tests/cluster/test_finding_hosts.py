@@ -24,6 +24,17 @@ def as_one_host(layout, rank):
     return by_hand(layout, rank) | {"LOCAL_RANK": str(rank), "LOCAL_WORLD_SIZE": str(len(layout))}
 
 
+def test_a_launcher_that_has_counted_right_keeps_its_numbers(cluster):
+    def reversing(layout, rank):
+        return by_hand(layout, rank) | {"LOCAL_RANK": str(1 - rank % 2)}
+
+    def main(rank):
+        assert (alcoll.local_rank(), alcoll.local_size()) == (1 - rank % 2, 2)
+        alcoll.barrier()
+
+    cluster.run(reversing, "0011", main)
+
+
 def as_a_host_each(layout, rank):
     return by_hand(layout, rank) | {"LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"}
 

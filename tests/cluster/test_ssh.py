@@ -398,3 +398,11 @@ def test_with_openssh(jobs, network, start):
     assert (
         "node2: ssh ended with status 255" in jobs.finish(start("node2", ["true"], env=env)).stderr
     )
+
+
+@pytest.mark.parametrize("absent", [0, 1])
+def test_a_rank_that_ends_before_its_first_call_is_named_on_another_host(jobs, start, absent):
+    rank = jobs.python(f"import alcoll; rank == {absent} or alcoll.barrier()", packages=True)
+    result = jobs.finish(start("node1,node2", rank))
+    assert result.returncode == 1
+    assert f"PeerError: rank {absent} exited before its first call" in result.stderr

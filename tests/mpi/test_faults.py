@@ -241,3 +241,16 @@ def test_a_split_that_one_rank_gives_up_too_late_is_reported_to_the_others(mpiex
                 comm.recv(bytearray(1), 0)
     """
     mpiexec.check("mpich", code, LD_PRELOAD=str(shim))
+
+
+def test_ucx_leaves_the_hangup_to_the_program(mpiexec):
+    code = """
+        import signal
+        heard = []
+        signal.signal(signal.SIGHUP, lambda *_: heard.append(True))
+        alcoll.barrier()
+        assert "libucs" in open("/proc/self/maps").read()
+        signal.raise_signal(signal.SIGHUP)
+        assert heard
+    """
+    mpiexec.check("mpich", code)

@@ -12,7 +12,7 @@ use smallvec::{SmallVec, smallvec};
 
 use crate::frame::{self, Garbled, Kind};
 use crate::member::Member;
-use crate::membership::distances;
+use crate::membership::{distances, partner};
 
 /// The notes that are not empty, each behind its rank and its length, nearest rank first.
 #[derive(Default)]
@@ -60,19 +60,6 @@ impl Notes {
         }
         notes
     }
-}
-
-/// The rank that `rank` sends to in the round with this distance.
-fn partner(rank: usize, distance: usize, size: usize) -> usize {
-    match size.is_power_of_two() {
-        true => rank ^ distance,
-        false => (rank + distance) % size,
-    }
-}
-
-/// The round in which `from` sends to `to`, if there is one.
-pub fn round_between(from: usize, to: usize, size: usize) -> Option<usize> {
-    distances(size).position(|distance| partner(from, distance, size) == to)
 }
 
 impl Member {

@@ -44,7 +44,7 @@ impl Startup for ControlStartup {
             self.transport.linger(plane);
             let made = Controlled::connect(member, &all, &*data, self.checks).await?;
             if let Some(monitor) = &self.monitor {
-                let enlisted = made.member().enlist(monitor).await;
+                let enlisted = made.enlist(monitor).await;
                 enlisted.inspect_err(|error| made.leave(Some(error)))?;
             }
             Ok(made as _)
@@ -113,6 +113,21 @@ impl Controlled {
             messenger: Messenger { member, data },
             checks,
         }))
+    }
+
+    /// For all ranks of the world, once they have met. Has `monitor` watch the neighbours.
+    async fn enlist(&self, monitor: &Arc<dyn Monitor>) -> Result<()> {
+        let member = self.member();
+        let own = Notes::of(member.rank, 0, |note| {
+            note.extend(monitor.introduce(member.rank))
+        });
+        let (_, notes) = member.collective(member.allgather(0, own)).await?;
+        monitor.start(member.rank, &notes.by_rank(member.size()));
+        member.with(|group, links| {
+            (group.membership.neighbours().into_iter()).for_each(|rank| monitor.watch(rank));
+            links.monitor = Some(monitor.clone());
+        });
+        Ok(())
     }
 
     fn member(&self) -> &Member {

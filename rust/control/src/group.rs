@@ -5,12 +5,11 @@ use std::sync::Arc;
 
 use alcoll_core::{Envelope, Error, lost, name_members};
 
-use crate::agreement::round_between;
 use crate::closing::Closing;
 use crate::collectives::Collectives;
 use crate::frame::{Garbled, Head, Kind};
 use crate::matcher::Matcher;
-use crate::membership::{Membership, distances};
+use crate::membership::{Membership, distances, round_between};
 use crate::transport::Links;
 
 pub struct Group {

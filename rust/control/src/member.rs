@@ -8,13 +8,12 @@ use alcoll_core::{
     Error, ErrorKind, PeerStatus, Peers, PollContext, Result, Scope, bail, lock, name_members, poll,
 };
 
-use crate::agreement::Notes;
 use crate::collectives::Collectives;
 use crate::frame::Kind;
 use crate::group::Group;
 use crate::membership::Membership;
 use crate::plane::{Plane, State, WORLD};
-use crate::transport::{Links, Monitor};
+use crate::transport::Links;
 
 /// How far a data backend and the control plane may be apart in noticing that a rank is gone.
 pub const GRACE: Duration = Duration::from_millis(500);
@@ -55,20 +54,6 @@ impl Member {
             rank,
             world_ranks,
         }
-    }
-
-    /// For all ranks of the world, once they have met. Has `monitor` watch the neighbours.
-    pub async fn enlist(&self, monitor: &Arc<dyn Monitor>) -> Result<()> {
-        let own = Notes::of(self.rank, 0, |note| {
-            note.extend(monitor.introduce(self.rank))
-        });
-        let (_, notes) = self.collective(self.allgather(0, own)).await?;
-        monitor.start(self.rank, &notes.by_rank(self.size()));
-        self.with(|group, links| {
-            (group.membership.neighbours().into_iter()).for_each(|rank| monitor.watch(rank));
-            links.monitor = Some(monitor.clone());
-        });
-        Ok(())
     }
 
     pub fn size(&self) -> usize {

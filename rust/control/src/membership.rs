@@ -23,6 +23,19 @@ pub fn distances(size: usize) -> impl Iterator<Item = usize> + Clone {
         .take_while(move |&distance| distance < size)
 }
 
+/// The rank that `rank` sends to in the round with this distance.
+pub fn partner(rank: usize, distance: usize, size: usize) -> usize {
+    match size.is_power_of_two() {
+        true => rank ^ distance,
+        false => (rank + distance) % size,
+    }
+}
+
+/// The round in which `from` sends to `to`, if there is one.
+pub fn round_between(from: usize, to: usize, size: usize) -> Option<usize> {
+    distances(size).position(|distance| partner(from, distance, size) == to)
+}
+
 #[derive(Default)]
 struct Contact {
     is_neighbour: bool,

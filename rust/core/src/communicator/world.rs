@@ -32,7 +32,7 @@ impl Subject for Starting {
     }
 
     fn hints(&self) -> String {
-        "Each rank joins at its first call of alcoll, as one user. Ranks started by hand need the same WORLD_SIZE and MASTER_PORT, and on several hosts LOCAL_RANK and LOCAL_WORLD_SIZE.\n"
+        "Each rank joins at its first call of alcoll, as one user. Ranks started by hand need the same WORLD_SIZE, MASTER_ADDR and MASTER_PORT.\n"
             .to_owned()
     }
 }

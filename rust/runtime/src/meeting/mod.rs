@@ -80,7 +80,6 @@ impl Search<'_> {
     /// Waits for all ranks.
     pub fn run(&self, ways: Ways) -> Result<Found> {
         let Identity {
-            rank,
             size,
             local_size,
             launcher,
@@ -112,7 +111,7 @@ impl Search<'_> {
             }
         }
         let attendance = Attendance {
-            rank,
+            identity: self.identity.clone(),
             local,
             meeting,
             remark,

@@ -8,6 +8,7 @@ use alcoll_core::{
     Error, ErrorKind, Interrupt, Level, PollContext, Process, Result, Startup, Stopwatch, bail,
     log, name_ranks,
 };
+use alcoll_launch::Identity;
 use alcoll_shm::LocalStartup;
 use alcoll_tcp::{Meeting, Rival, Wait};
 
@@ -21,7 +22,7 @@ const WARN_AFTER: Duration = Duration::from_secs(60);
 const WARN_OF_OBSTACLE: Duration = Duration::from_secs(5);
 
 pub struct Attendance {
-    pub rank: usize,
+    pub identity: Identity,
     /// One of these two at least.
     pub local: Option<Arc<LocalStartup>>,
     pub meeting: Option<Meeting>,
@@ -34,11 +35,12 @@ pub struct Attendance {
 impl Attendance {
     pub fn wait(mut self, interrupt: Interrupt<'_>) -> Result<Found> {
         let (process, local) = (Process::current(), self.local.clone());
-        self.attend(interrupt).inspect_err(|error| {
-            if process.is_current() {
-                local.inspect(|local| local.abandon(error));
-                self.meeting.into_iter().for_each(|it| it.abandon(error));
+        self.attend(interrupt).map_err(|error| {
+            if !process.is_current() {
+                return error;
             }
+            local.inspect(|local| local.abandon(&error));
+            (self.meeting.and_then(|it| it.abandon(&error))).unwrap_or(error)
         })
     }
 
@@ -84,10 +86,17 @@ impl Attendance {
                     bail!(
                         PeerInterrupted,
                         "rank {} was interrupted at start-up.",
-                        self.rank
+                        self.identity.rank
                     );
                 } else if waited >= self.timeout {
                     return Err(self.timed_out(&absent));
+                }
+                let mut awaited = self.meeting.iter().flat_map(|it| it.wait().ranks);
+                if let Some(rank) = awaited.find(|&it| self.identity.has_exited(it)) {
+                    bail!(
+                        Peer,
+                        "rank {rank} exited before its first call of alcoll. Look at its output; every rank must make every call."
+                    );
                 }
                 let is_blocked = || self.meeting.is_some() && self.state(&absent).obstacle;
                 if waited >= warn_at || (!has_warned && waited >= WARN_OF_OBSTACLE && is_blocked())
@@ -129,7 +138,7 @@ impl Attendance {
         (
             format!(
                 "rank {} waited {seconds} s for {whom} at start-up",
-                self.rank
+                self.identity.rank
             ),
             state,
         )

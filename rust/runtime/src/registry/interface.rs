@@ -13,7 +13,7 @@ fn is_unset(name: &str) -> bool {
     var_os(name).is_none_or(|value| value.is_empty())
 }
 
-fn set_default(frontend: &dyn Frontend, name: &str, value: &str) -> Result<()> {
+pub fn set_default(frontend: &dyn Frontend, name: &str, value: &str) -> Result<()> {
     match is_unset(name) {
         true => frontend.set_variable(name, Some(value)),
         false => Ok(()),

@@ -166,7 +166,10 @@ impl Site<'_> {
                 (local, Network::Tcp(Arc::new(TcpStartup::new(met))))
             }
         };
-        (self.identity.local_rank, self.identity.local_size) = local;
+        // A launcher that has counted right may number a host's ranks as it likes.
+        if local.1 != self.identity.local_size {
+            (self.identity.local_rank, self.identity.local_size) = local;
+        }
         Ok(network)
     }
 
@@ -215,6 +218,8 @@ impl Site<'_> {
             .comm
             .map_or((rank, size), |comm| (comm.rank, comm.size));
         (self.identity.rank, self.identity.size) = (rank, size);
+        // As UCX loads, it would replace what the program does at SIGHUP by a debug switch.
+        interface::set_default(self.frontend, "UCX_DEBUG_SIGNO", "0")?;
         let (catalog, handle) = (self.frontend.catalog()?, self.comm.map(|comm| comm.handle));
         let startup = MpiStartup::new(&catalog, self.family(), rank, size, handle)?;
         if !(self.identity.is_placed() && self.is_one_host()) {

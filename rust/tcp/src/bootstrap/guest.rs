@@ -1,7 +1,7 @@
 //! The part of every rank but 0 in the meeting.
 
 use std::net::IpAddr;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use alcoll_core::{Error, ErrorKind, Result, Stopwatch};
 
@@ -16,6 +16,8 @@ use crate::handshake::Refusal;
 
 /// How long rank 0 may take to turn up on this host, when something else has its port here.
 const BARRED: Duration = Duration::from_secs(10);
+/// How long it may take to answer a rank that gives up.
+const ANSWER: Duration = Duration::from_millis(500);
 
 enum Stage {
     Dialling(Dialler),
@@ -279,10 +281,16 @@ impl Guest {
         }
     }
 
-    pub fn abandon(self, failure: &Error) {
-        let frame = Message::failure(failure, self.rendezvous.rank).frame();
-        self.contact
-            .into_iter()
-            .for_each(|mut it| it.connection.send(&frame));
+    /// Only rank 0 knows who is missing, and says so to a rank whose time is up.
+    pub fn abandon(self, failure: &Error) -> Option<Error> {
+        let (mut connection, asked) = (self.contact?.connection, Instant::now());
+        connection.send(&Message::failure(failure, self.rendezvous.rank).frame());
+        while failure.kind() == ErrorKind::Timeout && asked.elapsed() < ANSWER {
+            match connection.receive(LIMIT).ok()? {
+                Some(answer @ Message::Failure { .. }) => return Some(answer.into_error(0)),
+                _ => std::thread::sleep(ANSWER / 100),
+            }
+        }
+        None
     }
 }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::time::{Duration, Instant};
 
-use alcoll_core::{Error, ErrorKind, Result, Stopwatch, bail, random};
+use alcoll_core::{Error, ErrorKind, Result, Stopwatch, bail, name_ranks, random};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::address::Lookup;
@@ -159,7 +159,8 @@ impl Host {
     }
 
     pub fn step(&mut self) -> Result<Option<Met>> {
-        self.hear_members()?;
+        self.hear_members()
+            .map_err(|error| self.name_the_missing(error))?;
         if let Some(mut gathering) = self.gathering.take() {
             let is_over = self.gather(&mut gathering);
             if let Ok(true) = is_over {
@@ -189,6 +190,19 @@ impl Host {
         match (&self.gathering, &self.unopened) {
             (None, None) => Rival::Lost,
             _ => Rival::Counts,
+        }
+    }
+
+    /// Adds to a member's timeout what that rank could not know.
+    fn name_the_missing(&self, error: Error) -> Error {
+        let Wait { ranks, state, .. } = self.wait();
+        match error.message().split_once('\n') {
+            Some((first, rest)) if error.kind() == ErrorKind::Timeout && !ranks.is_empty() => {
+                let missing = name_ranks(&ranks);
+                let text = format!("{first}, and rank 0 for {missing} at start-up\n{state} {rest}");
+                Error::new(ErrorKind::Timeout, text)
+            }
+            _ => error,
         }
     }
 

@@ -9,7 +9,7 @@ use mio::net::TcpListener;
 use socket2::{Domain, Socket, Type};
 
 use super::Address;
-use crate::mesh::refused;
+use crate::mesh::{is_shortage, refused};
 
 /// All ranks may dial at once. The system lowers this to its own limit.
 const BACKLOG: i32 = 65535;
@@ -59,6 +59,9 @@ impl Listener {
     /// On `address`'s port. It is on every interface, unless `address` is loopback.
     pub fn at(address: &Address) -> Result<Self> {
         Self::open(address, address.port).or_else(|error| {
+            if is_shortage(&error) {
+                return Err(refused("listen", &error));
+            }
             bail!(
                 Backend,
                 "rank 0 cannot listen at {address}: {error}. Give each job a free port of its own (MASTER_PORT)."

@@ -162,12 +162,13 @@ impl Meeting {
         }
     }
 
-    /// Tells those met so far why this rank gives up.
-    pub fn abandon(self, failure: &Error) {
+    /// Tells those met so far why this rank gives up. Gives a better account of that, if rank 0 has one.
+    pub fn abandon(self, failure: &Error) -> Option<Error> {
         match self.0 {
             Role::Host(host) => host.abandon(failure),
-            Role::Guest(guest) => guest.abandon(failure),
+            Role::Guest(guest) => return guest.abandon(failure),
         }
+        None
     }
 }
 

@@ -143,7 +143,8 @@ struct Worker {
     linked: HashSet<usize>,
 }
 
-fn is_shortage(error: &io::Error) -> bool {
+/// Whether this process lacks descriptors or memory.
+pub fn is_shortage(error: &io::Error) -> bool {
     let shortages = [
         libc::EMFILE,
         libc::ENFILE,

@@ -20,6 +20,7 @@ use mio::{Events, Interest, Poll, Token};
 
 use crate::handshake::Key;
 use dialer::Dialer;
+pub use dialer::is_shortage;
 use link::Link;
 pub use mux::{Direction, LEAD, Stream};
 pub use transport::MeshTransport;
