@@ -405,4 +405,4 @@ def test_a_rank_that_ends_before_its_first_call_is_named_on_another_host(jobs, s
     rank = jobs.python(f"import alcoll; rank == {absent} or alcoll.barrier()", packages=True)
     result = jobs.finish(start("node1,node2", rank))
     assert result.returncode == 1
-    assert f"PeerError: rank {absent} exited before its first call" in result.stderr
+    assert f"PeerError: rank {absent} exited without joining" in result.stderr

@@ -187,3 +187,21 @@ pub async fn join(mut works: Vec<Work<'_>>) -> Result<()> {
     })
     .await
 }
+
+/// Advances that many lanes together, each of which takes its turn of a call's windows.
+pub async fn in_lanes<F: Future<Output = Result<()>> + Send>(
+    count: usize,
+    lane: impl Fn(usize) -> F,
+) -> Result<()> {
+    match count {
+        1 => lane(0).await,
+        _ => {
+            join(
+                (0..count)
+                    .map(|it| Box::pin(lane(it)) as Work<'_>)
+                    .collect(),
+            )
+            .await
+        }
+    }
+}

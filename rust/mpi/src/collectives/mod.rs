@@ -20,11 +20,15 @@ use crate::request::{self, Request, test_all};
 /// ours, small enough for malloc to reuse and for the cache to hold.
 const WINDOW: usize = 4 << 20;
 
+/// How many windows of an allreduce are on their way at once.
+const LANES: usize = 2;
+
 /// With a frame's head, this much is one packet of the transport.
 const INLINE: usize = 3968;
 
 /// MPI's tags. A user's own travels in the envelope.
 const BODIES: i32 = 1;
+/// The first of one for each lane.
 const EXCHANGES: i32 = 2;
 
 pub struct Mpi {
@@ -32,8 +36,8 @@ pub struct Mpi {
     group: Handle,
     rank: usize,
     size: usize,
-    /// At most a window, kept between calls to spare its page faults.
-    scratch: Mutex<Option<Block>>,
+    /// At most a window for each lane, kept between calls to spare its page faults.
+    scratch: [Mutex<Option<Block>>; LANES],
     /// Whether a thread is making a communicator from this one. It outlives a wait that is given up.
     is_selecting: Arc<AtomicBool>,
 }

@@ -12,7 +12,7 @@ use alcoll_core::reduce::Kernel;
 use alcoll_core::{Block, Buffer, DType, Op, Piece, Result, lock, poll};
 
 use super::scheduled::SCHEDULED;
-use super::{Mpi, WINDOW};
+use super::{LANES, Mpi, WINDOW};
 use crate::library::Library;
 use crate::request::Request;
 use alcoll_plugin::abi::{self, Combine, Reduction, Transfer};
@@ -231,52 +231,60 @@ impl Mpi {
         root: Option<usize>,
     ) -> Result<()> {
         let receives = root.is_none_or(|root| root == self.rank);
-        let mut window: Option<Block> = None;
         for group in input.pieces().chunk_by(|a, b| a.dtype == b.dtype) {
             let method = Method::new(self.library, group[0].dtype, op)?;
             let span = span_of(input, group[0].dtype);
             let step = WINDOW / method.wide * method.size;
-            for start in span.clone().step_by(step) {
-                if start > 0 {
-                    poll::pause().await;
-                }
-                let range = start..span.end.min(start + step);
-                let len = method.wide_bytes(range.len());
-                let (data, direct) = {
-                    let direct = method.direct(if receives { output } else { input }, &range);
-                    if direct.is_none() && window.as_ref().is_none_or(|window| window.size() < len)
-                    {
-                        window = Some(Block::new(len)?);
+            // MPI's own collectives must begin in one order. Without a root only the last window is one.
+            let lanes = if root.is_none() { LANES } else { 1 };
+            let (method, span) = (&method, &span);
+            let lane = |lane: usize| async move {
+                let mut window: Option<Block> = None;
+                for start in span.clone().step_by(step).skip(lane).step_by(lanes) {
+                    if start > 0 {
+                        poll::pause().await;
                     }
-                    let data = direct
-                        .or_else(|| window.as_ref().map(Block::data))
-                        .expect("just allocated");
-                    // SAFETY: `data` is a tensor or the window, with room for the accumulators.
-                    unsafe {
-                        if method.direct(input, &range) != Some(data) {
-                            method.widen(input, range.clone(), data);
+                    let range = start..span.end.min(start + step);
+                    let len = method.wide_bytes(range.len());
+                    let (data, direct) = {
+                        let direct = method.direct(if receives { output } else { input }, &range);
+                        if direct.is_none()
+                            && window.as_ref().is_none_or(|window| window.size() < len)
+                        {
+                            window = Some(Block::new(len)?);
                         }
-                        (Buffer::single(data, len, DType::UInt8), direct.is_some())
+                        let data = direct
+                            .or_else(|| window.as_ref().map(Block::data))
+                            .expect("just allocated");
+                        // SAFETY: `data` is a tensor or the window, with room for the accumulators.
+                        unsafe {
+                            if method.direct(input, &range) != Some(data) {
+                                method.widen(input, range.clone(), data);
+                            }
+                            (Buffer::single(data, len, DType::UInt8), direct.is_some())
+                        }
+                    };
+                    // There each element is folded by one rank, so all get the same bits.
+                    let scheduled = root.is_none() && len >= SCHEDULED;
+                    if scheduled {
+                        self.allreduce_scheduled(method.kernel, &data, lane).await?;
+                    } else {
+                        let request = self.begin_reduce(method, &data, root)?;
+                        self.complete(&mut [request]).await?;
                     }
-                };
-                // There each element is folded by one rank, so all get the same bits.
-                let scheduled = root.is_none() && len >= SCHEDULED;
-                if scheduled {
-                    self.allreduce_scheduled(method.kernel, &data).await?;
-                } else {
-                    let request = self.begin_reduce(&method, &data, root)?;
-                    self.complete(&mut [request]).await?;
+                    if let Some(window) = window.as_ref().filter(|_| !direct) {
+                        // SAFETY: the range's accumulators are there. An empty output takes none.
+                        unsafe { method.narrow(window.data(), output, range.clone(), self.size) };
+                    }
+                    if root.is_none() && !scheduled {
+                        output
+                            .within(range)
+                            .for_each(|(_, piece)| unify_nans(&piece));
+                    }
                 }
-                if let Some(window) = window.as_ref().filter(|_| !direct) {
-                    // SAFETY: the range's accumulators are there. An empty output takes none.
-                    unsafe { method.narrow(window.data(), output, range.clone(), self.size) };
-                }
-                if root.is_none() && !scheduled {
-                    output
-                        .within(range)
-                        .for_each(|(_, piece)| unify_nans(&piece));
-                }
-            }
+                Ok(())
+            };
+            poll::in_lanes(span.len().div_ceil(step).min(lanes), lane).await?;
         }
         Ok(())
     }

@@ -17,9 +17,14 @@ pub const SCHEDULED: usize = 8 << 10;
 
 impl Mpi {
     /// Reduces a buffer of one piece, which holds accumulators, in place.
-    pub(super) async fn allreduce_scheduled(&self, kernel: Kernel, data: &Buffer) -> Result<()> {
-        let wide = kernel.wide_size();
-        let kept = lock(&self.scratch)
+    pub(super) async fn allreduce_scheduled(
+        &self,
+        kernel: Kernel,
+        data: &Buffer,
+        lane: usize,
+    ) -> Result<()> {
+        let (wide, tag) = (kernel.wide_size(), EXCHANGES + lane as i32);
+        let kept = lock(&self.scratch[lane])
             .take()
             .filter(|scratch| scratch.size() >= data.len());
         let scratch = kept.map_or_else(|| Block::new(data.len()), Ok)?;
@@ -40,8 +45,7 @@ impl Mpi {
                     used += len;
                     scratch.data().wrapping_add(used - len)
                 };
-                let transfer =
-                    request::bytes(abi::RECEIVE, receive.from as i32, EXCHANGES, to, len);
+                let transfer = request::bytes(abi::RECEIVE, receive.from as i32, tag, to, len);
                 // SAFETY: a round's operands fit the scratch block, and its ranges the data.
                 requests.push(unsafe { Request::begin(self.library, self.group, &transfer) }?);
             }
@@ -49,7 +53,7 @@ impl Mpi {
                 let transfer = request::bytes(
                     abi::SEND,
                     send.to as i32,
-                    EXCHANGES,
+                    tag,
                     at(send.range.start),
                     send.range.len() * wide,
                 );
@@ -70,7 +74,7 @@ impl Mpi {
                 theirs = theirs.wrapping_add(receive.range.len() * wide);
             }
         }
-        *lock(&self.scratch) = Some(scratch);
+        *lock(&self.scratch[lane]) = Some(scratch);
         Ok(())
     }
 }

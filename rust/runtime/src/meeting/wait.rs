@@ -95,7 +95,7 @@ impl Attendance {
                 if let Some(rank) = awaited.find(|&it| self.identity.has_exited(it)) {
                     bail!(
                         Peer,
-                        "rank {rank} exited before its first call of alcoll. Look at its output; every rank must make every call."
+                        "rank {rank} exited without joining the job. Look at its output; every rank must join."
                     );
                 }
                 let is_blocked = || self.meeting.is_some() && self.state(&absent).obstacle;

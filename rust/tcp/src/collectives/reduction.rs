@@ -8,7 +8,7 @@ use std::ops::Range;
 
 use alcoll_algos::Reduction;
 use alcoll_core::reduce::Kernel;
-use alcoll_core::{Algorithm, Block, Buffer, Op, Result, Work, poll};
+use alcoll_core::{Algorithm, Block, Buffer, Op, Result, poll};
 use smallvec::SmallVec;
 
 use super::channel::{Batch, Channel};
@@ -40,24 +40,6 @@ struct Direct<'a> {
     is_swapped: bool,
     /// The most bytes that a rank folds in one window.
     step: usize,
-}
-
-/// Runs a lane for each of the first windows, which then takes every [`LANES`]th.
-async fn in_lanes<F: Future<Output = Result<()>> + std::marker::Send>(
-    windows: usize,
-    lane: impl Fn(usize) -> F,
-) -> Result<()> {
-    match windows {
-        1 => lane(0).await,
-        _ => {
-            poll::join(
-                (0..windows.min(LANES))
-                    .map(|it| Box::pin(lane(it)) as Work<'_>)
-                    .collect(),
-            )
-            .await
-        }
-    }
 }
 
 impl Tcp {
@@ -104,7 +86,7 @@ impl Tcp {
             }
             Ok(())
         };
-        in_lanes(windows, lane).await
+        poll::in_lanes(lanes, lane).await
     }
 
     async fn reduce_scheduled(&self, inputs: &[Buffer], output: &Buffer, op: Op) -> Result<()> {
@@ -128,7 +110,7 @@ impl Tcp {
             }
             Ok(())
         };
-        in_lanes(windows.len(), lane).await
+        poll::in_lanes(windows.len().min(LANES), lane).await
     }
 }
 
