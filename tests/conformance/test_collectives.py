@@ -20,6 +20,7 @@ from harness import (
     equal,
     invoke,
     on_ranks,
+    past_inline,
     same,
     with_pool,
 )
@@ -50,10 +51,9 @@ def test_every_reduction(comm):
     turns = itertools.count()
     for name, dtype in itertools.product(REDUCTIONS, DTYPES):
         # One size that travels with the flag, and one that ranks reduce in slices.
-        for op, shape in itertools.product(
-            OPS[dtype], [(5,), (17_001 // np.dtype(dtype).itemsize,)]
-        ):
-            turn = next(turns)
+        counts = [5, *(n // np.dtype(dtype).itemsize for n in (17_001, *past_inline(comm.size())))]
+        for op, count in itertools.product(OPS[dtype], counts):
+            turn, shape = next(turns), (count,)
             Case(name, dtype, shape, op, turn % comm.size(), mode=MODES[turn // 3 % 4]).check(comm)
 
 

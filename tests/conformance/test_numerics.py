@@ -7,7 +7,7 @@ from fractions import Fraction
 
 import ml_dtypes
 import numpy as np
-from harness import ALGORITHMS, GROUPS, equal, on_ranks, same, sample, with_pool
+from harness import ALGORITHMS, GROUPS, equal, on_ranks, past_inline, same, sample, with_pool
 from harness.cases import is_reduced_by_nccl
 from harness.data import COMPLEXES, FLOATS, INTEGERS
 from harness.reference import reduction
@@ -28,10 +28,15 @@ def reductions(comm, x, op, by_default=True):
     yield comm.allgather(comm.reduce_scatter(x, op)), f"{x.dtype} {op} by reduce_scatter"
     # Large tensors are reduced in slices, by other code.
     yield comm.allreduce(np.resize(x, 17_000), op)[: len(x)], f"{x.dtype} {op} in a large tensor"
+    for nbytes in past_inline(comm.size()):
+        more = np.resize(x, max(len(x), nbytes // x.itemsize))
+        yield comm.allreduce(more, op)[: len(x)], f"{x.dtype} {op} by the backend"
+        parts = comm.allgather(comm.reduce_scatter(more, op))
+        yield parts[: len(x)], f"{x.dtype} {op} by the backend's reduce_scatter"
 
 
 # MPI has an order of its own.
-@on_ranks(3, 4, 7, backends=["shm"])
+@on_ranks(3, 4, 7, backends=["shm", "tcp"])
 def test_floats_are_summed_in_rank_order(comm):
     for dtype, count in itertools.product(["float32", "float64"], [200, 300_001]):
         inputs = [sample(dtype, (count,), rank) for rank in range(comm.size())]
@@ -139,11 +144,14 @@ def awkward_results(comm):
     for algorithm, dtype, op in itertools.product(
         ALGORITHMS["allreduce"], ["bfloat16", "float32", "float64"], ["sum", "prod", "min", "avg"]
     ):
-        x = sample(dtype, (301,), comm.rank())
-        x[::3] = -0.0 if comm.rank() % 2 else 0.0
-        x[::5] = np.nan
-        x.view(f"u{x.itemsize}")[::5] += comm.rank()
-        results[algorithm, dtype, op] = comm.allreduce(x, op, algorithm=algorithm).tobytes()
+        counts = [n // np.dtype(dtype).itemsize for n in past_inline(comm.size())]
+        for count in [301, *counts * (algorithm == "auto")]:
+            x = sample(dtype, (count,), comm.rank())
+            x[::3] = -0.0 if comm.rank() % 2 else 0.0
+            x[::5] = np.nan
+            x.view(f"u{x.itemsize}")[::5] += comm.rank()
+            result = comm.allreduce(x, op, algorithm=algorithm)
+            results[algorithm, dtype, op, count] = result.tobytes()
     return results
 
 

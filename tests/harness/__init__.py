@@ -8,7 +8,7 @@ import importlib
 _NAMES = {
     "cases": "ALGORITHMS COLLECTIVES EXCHANGES MODES MOVEMENTS REDUCTIONS ROOTED Case invoke",
     "checks": "equal raises same",
-    "data": "DTYPES OPS sample",
+    "data": "DTYPES OPS past_inline sample",
     "marks": (
         "GROUPS SIZES Framework exhaustive host_only host_sweep needs on_ranks with_pool "
         "receives_out_of_order runs_ahead_of_peers"

@@ -1,6 +1,7 @@
 """Seeded inputs. Any rank can make any other's, and so work out a result without alcoll."""
 
 import math
+import os
 import zlib
 
 import ml_dtypes
@@ -56,3 +57,11 @@ def sample(dtype, shape, *seed, exact=False):
     With `exact`, floats are small integers, so that no order of reduction rounds.
     """
     return shared_sample(dtype, shape, *seed, exact=exact).copy()
+
+
+def past_inline(size):
+    """Byte counts, none or one, that are just too large to travel with the signatures of so many
+    ranks. Smaller reductions never reach the backend's own code."""
+    limits = {"mpi": 3968, "tcp": 64 << 10, "auto": 64 << 10}
+    limit = limits.get(os.environ.get("ALCOLL_BACKEND"))
+    return [limit // max(size - 1, 1) + 17] if limit else []

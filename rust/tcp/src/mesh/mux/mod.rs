@@ -12,11 +12,15 @@ use std::collections::{BTreeMap, VecDeque};
 use std::io::{self, ErrorKind, IoSlice, IoSliceMut, Read, Write};
 
 use alcoll_control::words;
-use alcoll_core::{Buffer, Piece};
+use alcoll_core::Buffer;
 use smallvec::SmallVec;
 
 #[cfg(test)]
 mod fuzz;
+mod state;
+
+pub use state::Direction;
+use state::{Queue, State};
 
 const HEAD: usize = 16;
 pub const SEGMENT: usize = 1 << 20;
@@ -37,95 +41,6 @@ pub struct Stream {
     pub id: u64,
     /// The same at both ends, and from 1 to [`LEAD`].
     pub lead: usize,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Direction {
-    Send,
-    Receive,
-}
-
-/// The memory that is posted in one direction of a stream.
-#[derive(Default)]
-struct Queue {
-    pieces: VecDeque<Piece>,
-    /// Bytes since the stream began.
-    posted: u64,
-    done: u64,
-    /// Those that the sender has credit for.
-    credited: u64,
-    is_abandoned: bool,
-}
-
-impl Queue {
-    /// The first `len` bytes.
-    fn front(&self, mut len: usize) -> impl Iterator<Item = (*mut u8, usize)> {
-        self.pieces.iter().map_while(move |piece| {
-            let part = piece.len.min(len);
-            len -= part;
-            (part > 0).then_some((piece.data, part))
-        })
-    }
-
-    fn advance(&mut self, mut len: usize) {
-        self.done += len as u64;
-        while let Some(first) = self.pieces.front_mut().filter(|_| len > 0) {
-            let part = first.len.min(len);
-            (first.data, first.len) = (first.data.wrapping_add(part), first.len - part);
-            len -= part;
-            if first.len == 0 {
-                self.pieces.pop_front();
-            }
-        }
-    }
-
-    /// Copies as much as is posted, and says how much that is.
-    fn fill(&mut self, bytes: &[u8]) -> usize {
-        let mut filled = 0;
-        for (data, len) in self.front(bytes.len()) {
-            // SAFETY: `post` vouches for the piece, and the bytes are our own.
-            unsafe { data.copy_from_nonoverlapping(bytes[filled..][..len].as_ptr(), len) };
-            filled += len;
-        }
-        self.advance(filled);
-        filled
-    }
-}
-
-#[derive(Default)]
-struct State {
-    lead: u64,
-    sends: Queue,
-    receives: Queue,
-    /// What has come before its receive. There is none while one is posted.
-    early: VecDeque<u8>,
-    /// Where the last byte that was written is on the wire.
-    wire_end: u64,
-}
-
-impl State {
-    fn keep(&mut self, bytes: &[u8]) {
-        if !self.receives.is_abandoned {
-            self.early.extend(bytes);
-        }
-    }
-
-    fn queue(&mut self, direction: Direction) -> &mut Queue {
-        match direction {
-            Direction::Send => &mut self.sends,
-            Direction::Receive => &mut self.receives,
-        }
-    }
-
-    fn sendable(&self) -> usize {
-        let Queue {
-            posted,
-            done,
-            credited,
-            ..
-        } = self.sends;
-        (posted.min(credited.saturating_add(self.lead)) - done).min(SEGMENT as u64) as usize
-    }
 }
 
 /// A body that is partly written or read.
