@@ -68,7 +68,9 @@ def bounded(comm, case, result=0):
     extra = resident("VmHWM") - before - result
     assert extra < 128 * MIB, f"{case}: took {extra // MIB} MiB more than its result"
     shared = shared_bytes()
-    equal(shared > 0, os.environ["ALCOLL_BACKEND"] != "mpi", f"{case}: has shared memory")
+    equal(
+        shared > 0, os.environ["ALCOLL_BACKEND"] not in ("mpi", "tcp"), f"{case}: has shared memory"
+    )
     assert shared <= 8 * MIB * comm.size(), f"{case}: {shared} bytes of shared memory"
 
 

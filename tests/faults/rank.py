@@ -54,18 +54,12 @@ def joined(name):
     got as far as it can towards rank 0."""
     pid = blocked(name)
     if os.environ.get("ALCOLL_BACKEND") == "tcp":
-        until(lambda: _has_socket(pid))
         # Each step of the handshake ends in a sleep.
         naps = _naps(pid)
         until(lambda: _naps(pid) > naps + 100)
     else:
         until(lambda: "memfd:alcoll" in read(f"/proc/{pid}/maps"))
     return blocked(name)
-
-
-def _has_socket(pid):
-    with contextlib.suppress(FileNotFoundError):
-        return any("socket:" in os.readlink(path) for path in glob.glob(f"/proc/{pid}/fd/*"))
 
 
 def _naps(pid):

@@ -245,7 +245,7 @@ def test_a_split_that_one_rank_gives_up_too_late_is_reported_to_the_others(mpiex
 
 def test_ucx_leaves_the_hangup_to_the_program(mpiexec):
     code = """
-        import signal
+        import alcoll, signal
         heard = []
         signal.signal(signal.SIGHUP, lambda *_: heard.append(True))
         alcoll.barrier()

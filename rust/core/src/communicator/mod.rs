@@ -283,8 +283,11 @@ impl Communicator {
     }
 
     /// Another thread may read this rank's notice before `failure` is set, and see a lost peer in it.
+    /// Or it finds only that this rank has left.
     fn is_echo(&self, error: &Error) -> bool {
-        error.is_loss() && self.cause.get().is_some_and(|(_, ours)| !ours.is_loss())
+        (self.cause.get()).is_some_and(|(_, ours)| {
+            error.kind() == ErrorKind::Unusable || (error.is_loss() && !ours.is_loss())
+        })
     }
 }
 

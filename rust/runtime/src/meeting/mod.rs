@@ -98,7 +98,10 @@ impl Search<'_> {
             Err(reason) => remark = reason,
             Ok(venue) => {
                 let is_loopback = venue.address.loopback().is_some();
-                if is_loopback && !(self.identity.is_placed() && local_size == size) {
+                if is_loopback && ways == Ways::Either && local_size == size && !may_be_one_host {
+                    // Too many for one host, and no other can join. Its start-up says so.
+                    return Ok(Found::OneHost(local_startup(self.identity)));
+                } else if is_loopback && !(self.identity.is_placed() && local_size == size) {
                     remark = format!(
                         "{} is loopback, so only ranks on this host can join. For several hosts, give every rank an address of rank 0's host that all can reach.",
                         venue.name()

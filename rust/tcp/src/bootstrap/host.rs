@@ -309,6 +309,10 @@ impl Host {
         };
         let rank = rank as usize;
         if (1..self.rendezvous.size).contains(&rank) && !self.members.contains_key(&rank) {
+            // With no secret at all, rank 0's neighbours are refused too. That settles nothing.
+            if connection.is_within_host() && self.suspect.is_some() {
+                return;
+            }
             let is_doomed = self.rendezvous.secret.is_confined()
                 && is_given == 0
                 && !connection.is_within_host()
