@@ -47,7 +47,7 @@ WORKERS ?= 3
 PYTEST := $(BIN)/pytest --numprocesses $(WORKERS) --dist loadgroup --no-loadscope-reorder
 
 # With -j these overlap: compilers then fill the time that jobs spend waiting.
-.PHONY: test-rust test-python test-builder test-doubles
+.PHONY: test-rust test-python test-long test-builder test-doubles
 test: test-python test-rust
 
 test-rust:
@@ -60,10 +60,13 @@ test-builder: .venv/.test
 test-doubles: .envs/cuda/.ready .venv/.frameworks test-builder
 	PYTHONPATH=tests $(BIN)/python -m doubles.cuda.build
 
-test-python: .venv/.plugins .venv/.trainers .venv/.ray .envs/torch-2.11/.ready test-doubles \
-		$(if $(HAS_CONDA),.envs/openssh/.ready)
-	$(PYTEST) -m "not alone"
+test-python: .venv/.plugins .venv/.ray test-doubles $(if $(HAS_CONDA),.envs/openssh/.ready)
+	$(PYTEST) -m "not alone and not long"
 	$(BIN)/pytest -m alone
+
+# The rest: see tests/harness/long.py.
+test-long: .venv/.plugins .venv/.trainers .envs/torch-2.11/.ready test-doubles
+	$(PYTEST) -m long
 
 quick: .venv/.alcoll .venv/.test
 	$(PYTEST) -m "not slow"

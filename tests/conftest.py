@@ -6,6 +6,7 @@ import signal
 import pytest
 from harness import schedule
 from harness.backends import BACKENDS, SELECTED
+from harness.long import is_long
 from harness.pool import Pools
 from harness.toolchains import need
 
@@ -16,6 +17,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "left_out(applies, reason): see harness.host_only")
     config.addinivalue_line("markers", "orphans: lets ranks outlive their launcher for a moment")
     config.addinivalue_line("markers", "alone: `make test` runs it with no other test beside it")
+    config.addinivalue_line("markers", "long: left to `make test-long`, by harness.long")
     config.addinivalue_line("markers", "shm_only(reason): a fault that backend tcp cannot have")
     # A script's background job ignores Ctrl-C. Children would inherit that, but not a handler.
     if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
@@ -43,6 +45,8 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.path.is_relative_to(schedule.TESTS / "training"):
             item.add_marker(pytest.mark.slow)
+        if is_long(item, schedule.pool_of(item)):
+            item.add_marker(pytest.mark.long)
     if config.pluginmanager.hasplugin("xdist"):
         for name, batch in batches.items():
             for item in batch:

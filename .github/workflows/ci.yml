@@ -22,6 +22,7 @@ jobs:
       - uses: ./.github/actions/prepare
       # Only root can make the tests' hosts, which are network namespaces.
       - run: sudo --preserve-env env "PATH=$PATH" "HOME=$HOME" .ci/run
+      - run: sudo --preserve-env env "PATH=$PATH" "HOME=$HOME" make test-long
 
   release:
     runs-on: ubuntu-24.04

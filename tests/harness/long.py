@@ -1,0 +1,51 @@
+"""Which tests are left to `make test-long`, so that `make test` stays within half an hour."""
+
+from fnmatch import fnmatchcase
+
+# Each repeats, with other ranks, a backend that `make test` also runs.
+POOLS = {
+    *[("shm-denied", 7), ("shm", 4), ("tcp", 4), ("tcp", 7), ("openmpi", 4), ("openmpi", 7)],
+    *[("mpich", 2), ("impi", 3), ("oneccl", 3), ("oneccl", 7), ("hosts-ccl", 3)],
+    *[("nccl", 7), ("host-transfer", 3), ("host-transfer", 7)],
+    *[("usm-oneccl", 3), ("usm-transfer", 3)],
+}
+
+# By path under tests/ and name. A `?` stands for the bracket before the parameters.
+TESTS = [
+    "build/test_wheel.py::*",
+    "conformance/test_huge.py::*",
+    "conformance/test_layouts.py::*?usm-*",
+    "conformance/test_mismatches.py::*?usm-transfer*",
+    "conformance/test_nestings.py::*?usm-*",
+    "conformance/test_out.py::*?usm-*",
+    "conformance/test_programs.py::test_more_random_programs*",
+    "conformance/test_sizes.py::*?usm-*",
+    "faults/test_children.py::*?tcp*",
+    "faults/test_leaving.py::test_ending_abruptly*?tcp*",
+    "faults/test_lost_work.py::*?tcp*",
+    "faults/test_resources.py::*?tcp*",
+    "faults/test_timeouts.py::test_the_warning_comes_after_a_minute*?tcp*",
+    "launch/test_ssh_as_one_host.py::*",
+    "soak/test_limits.py::test_64_ranks_on_one_host*",
+    "tools/test_compare.py::test_torch_tensors_and_crowded_cores*",
+    "training/*::test_the_example*",
+    "training/c10d/test_compile.py::test_every_call*",
+    "training/c10d/test_releases.py::*",
+    "training/c10d/test_starting.py::test_after_torch_has_renamed_something*",
+    "training/c10d/test_trainers.py::*",
+]
+
+# Of those, these stay.
+KEPT = [
+    "conformance/test_huge.py::test_allreduce?shm-2*",
+    "conformance/test_huge.py::test_broadcast?tcp-2*",
+    "training/torch/*::test_the_example*",
+]
+
+
+def is_long(item, pool):
+    name = item.nodeid.removeprefix("tests/")
+    if any(fnmatchcase(name, pattern) for pattern in KEPT):
+        return False
+    is_repeat = pool is not None and name.startswith("conformance/") and pool[:2] in POOLS
+    return is_repeat or any(fnmatchcase(name, pattern) for pattern in TESTS)
