@@ -3,14 +3,17 @@
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::ptr::null_mut;
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering::Relaxed, Ordering::SeqCst};
 
-use crate::{Result, bail, spare};
+use crate::{Result, bail, lock, spare};
 
 /// Never touched, so they take addresses and no pages. Half of them cover the growth of a full queue.
 static SLICES: [AtomicPtr<libc::c_void>; 8] = [const { AtomicPtr::new(null_mut()) }; 8];
 const SLICE: usize = 4 << 20;
 static IS_TAPPED: AtomicBool = AtomicBool::new(false);
+/// Or a thread that refills could take each slice back as another frees it. It allocates nothing.
+static TURN: Mutex<()> = Mutex::new(());
 
 /// The system's allocator, which draws on the reserve before it fails.
 pub struct Reserve;
@@ -18,6 +21,7 @@ pub struct Reserve;
 impl Reserve {
     /// Sets aside what it can, and tells how many slices are missing.
     pub fn fill() -> usize {
+        let _turn = lock(&TURN);
         let is_missing = |slice: &&AtomicPtr<libc::c_void>| {
             if slice.load(SeqCst).is_null() {
                 // SAFETY: a slice is null or from malloc, and whoever swaps it out owns it.
@@ -70,6 +74,7 @@ fn tap(attempt: &dyn Fn() -> *mut u8) -> *mut u8 {
         IS_TAPPED.store(true, SeqCst);
         Some(attempt()).filter(|memory| !memory.is_null())
     };
+    let _turn = lock(&TURN);
     spare::clear();
     SLICES.iter().find_map(retry).unwrap_or(null_mut())
 }
