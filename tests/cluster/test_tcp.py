@@ -220,3 +220,10 @@ def test_ranks_on_other_hosts_hear_of_a_host_that_is_cut_off(cluster):
     mark("cut")
     job.posted(*(f"outcome{rank}" for rank in range(3)))
     assert since("cut") < 7
+
+
+def test_on_one_host_alcoll_run_makes_the_secret(jobs):
+    rank = jobs.python("import alcoll; assert alcoll.allreduce(1) == 2", packages=True)
+    env = {"ALCOLL_BACKEND": "tcp", "HOME": "/no/such/home"}
+    result = jobs.finish(jobs.popen(jobs.command(2, rank), env, text=True))
+    assert result.returncode == 0, result.stderr

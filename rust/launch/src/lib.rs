@@ -20,3 +20,7 @@ pub use placement::{Bind, Layout, PlacementOptions, Share, Topology};
 pub use preflight::preflight;
 pub use run::{Placement, Plan, run, ssh};
 pub use watchdog::start_watchdog;
+
+/// The secret of `alcoll run`'s ranks on one host. As `ALCOLL_SECRET`, it would also reach a job on
+/// several hosts that a rank starts, and differ from host to host.
+pub const SECRET_VARIABLE: &str = "_ALCOLL_RUN_SECRET";

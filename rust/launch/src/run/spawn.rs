@@ -9,6 +9,7 @@ use rustix::process::{self, Pid, Resource, Rlimit, Signal};
 use rustix::thread::sched_setaffinity;
 
 use super::{Plan, signals};
+use crate::SECRET_VARIABLE;
 use crate::placement::cpus;
 use crate::preflight::{STARTER_VARIABLE, starter};
 
@@ -18,6 +19,7 @@ pub(super) struct Spawner {
     starter: Option<String>,
     /// Rank 0's, if it is not this process's.
     stdin: Option<OwnedFd>,
+    secret: String,
 }
 
 /// A rank that has just started.
@@ -36,6 +38,7 @@ impl Spawner {
             open_files,
             starter: starter(std::process::id() as i32),
             stdin,
+            secret: super::plan::random_id()?,
         })
     }
 
@@ -50,6 +53,7 @@ impl Spawner {
             .envs(plan.variables.iter().cloned())
             .envs(place.variables.iter().cloned())
             .envs(self.starter.iter().map(|mark| (STARTER_VARIABLE, mark)))
+            .env(SECRET_VARIABLE, &self.secret)
             .env("RANK", place.rank.to_string())
             .env("LOCAL_RANK", local_rank.to_string())
             .stdout(stdout_writer)

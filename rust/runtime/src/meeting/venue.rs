@@ -1,7 +1,7 @@
 //! Where rank 0 waits for other hosts, and with which secret.
 
 use alcoll_core::{Result, bail, mix_text};
-use alcoll_launch::{Identity, Launcher, first_slurm_node, job_identifiers};
+use alcoll_launch::{Identity, Launcher, SECRET_VARIABLE, first_slurm_node, job_identifiers};
 use alcoll_tcp::{Address, Listener, Ports, Secret};
 
 use super::Search;
@@ -91,7 +91,9 @@ impl Venue {
         is_optional: bool,
     ) -> Result<(Address, Secret, Option<Listener>)> {
         let Identity { rank, .. } = *search.identity;
-        let given = Secret::from_environment();
+        let of_run =
+            variable(SECRET_VARIABLE).filter(|_| search.identity.launcher == Launcher::AlcollRun);
+        let given = Secret::from_environment().or_else(|| Secret::given(of_run?.as_bytes()));
         if self.source != Source::Store {
             let secret = match given.map_or_else(Secret::from_home, Ok) {
                 Err(reason) if is_optional => Secret::missing(&reason),

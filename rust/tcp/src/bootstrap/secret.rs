@@ -51,7 +51,8 @@ impl Secret {
         Self::given(std::env::var_os("ALCOLL_SECRET")?.as_bytes())
     }
 
-    pub(super) fn given(bytes: &[u8]) -> Option<Self> {
+    /// One that the user or a launcher has chosen, unless it is blank.
+    pub fn given(bytes: &[u8]) -> Option<Self> {
         let (bytes, source) = (bytes.trim_ascii().to_vec(), Source::Variable);
         (!bytes.is_empty()).then_some(Self { bytes, source })
     }
