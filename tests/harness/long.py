@@ -4,9 +4,10 @@ from fnmatch import fnmatchcase
 
 # Each repeats, with other ranks, a backend that `make test` also runs.
 POOLS = {
-    *[("shm-denied", 7), ("shm", 4), ("tcp", 4), ("tcp", 7), ("openmpi", 4), ("openmpi", 7)],
+    *[("shm-denied", 7), ("shm", 4), ("tcp", 4), ("tcp", 7)],
+    *[("openmpi", 2), ("openmpi", 4), ("openmpi", 7)],
     *[("mpich", 2), ("impi", 3), ("oneccl", 3), ("oneccl", 7), ("hosts-ccl", 3)],
-    *[("nccl", 7), ("host-transfer", 3), ("host-transfer", 7)],
+    *[("nccl", 3), ("nccl", 7), ("host-transfer", 3), ("host-transfer", 7)],
     *[("usm-oneccl", 3), ("usm-transfer", 3)],
 }
 
@@ -15,31 +16,36 @@ TESTS = [
     "build/test_wheel.py::*",
     "conformance/test_huge.py::*",
     "conformance/test_layouts.py::*?usm-*",
+    "conformance/test_messages.py::test_thousands_of_sends*transfer*",
     "conformance/test_mismatches.py::*?usm-transfer*",
     "conformance/test_nestings.py::*?usm-*",
     "conformance/test_out.py::*?usm-*",
     "conformance/test_programs.py::test_more_random_programs*",
+    "conformance/test_sizes.py::*?host-transfer*",
     "conformance/test_sizes.py::*?usm-*",
     "faults/test_children.py::*?tcp*",
+    "faults/test_killed.py::test_in_a_stream_of_calls*?tcp*",
     "faults/test_leaving.py::test_ending_abruptly*?tcp*",
     "faults/test_lost_work.py::*?tcp*",
     "faults/test_resources.py::*?tcp*",
-    "faults/test_timeouts.py::test_the_warning_comes_after_a_minute*?tcp*",
+    "faults/test_timeouts.py::test_the_warning_comes_after_a_minute*",
     "launch/test_ssh_as_one_host.py::*",
     "soak/test_limits.py::test_64_ranks_on_one_host*",
+    "tools/test_check.py::test_starts_its_own_ranks*",
+    "tools/test_compare.py::test_every_collective_against_a_peer?*mpi*",
     "tools/test_compare.py::test_torch_tensors_and_crowded_cores*",
+    "tools/test_device_option.py::test_tensors_go_to_the_device_and_back*",
     "training/*::test_the_example*",
     "training/c10d/test_compile.py::test_every_call*",
     "training/c10d/test_releases.py::*",
     "training/c10d/test_starting.py::test_after_torch_has_renamed_something*",
     "training/c10d/test_trainers.py::*",
+    "training/torch/test_compile.py::test_every_call*",
 ]
 
 # Of those, these stay.
 KEPT = [
-    "conformance/test_huge.py::test_allreduce?shm-2*",
     "conformance/test_huge.py::test_broadcast?tcp-2*",
-    "training/torch/*::test_the_example*",
 ]
 
 
