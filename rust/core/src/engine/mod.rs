@@ -12,7 +12,7 @@ pub(crate) mod trace;
 pub(crate) mod watch;
 
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed, Ordering::SeqCst};
-use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::sync::{Arc, Mutex, OnceLock, Weak, mpsc};
 use std::task::Poll;
 use std::thread::{self, JoinHandle, Thread};
 use std::time::{Duration, Instant};
@@ -331,13 +331,21 @@ impl<C: Client> Engine<C> {
         if progress.is_none() && !self.is_stopped() {
             let engine = self.clone();
             let builder = thread::Builder::new().name("alcoll-progress".into());
-            let handle = match builder.spawn(move || engine.run_progress()) {
+            // malloc gives a thread its arena at first use. If memory is short by then, each of the
+            // thread's allocations takes a page, which no reserve could cover.
+            let (started, has_started) = mpsc::channel();
+            let run = move || {
+                let _ = started.send(Box::new(0u8));
+                engine.run_progress()
+            };
+            let handle = match builder.spawn(run) {
                 Ok(handle) => handle,
                 Err(error) => bail!(
                     Backend,
                     "cannot start the progress thread: {error}. Raise the limit on threads (ulimit -u)."
                 ),
             };
+            let _ = has_started.recv();
             let _ = self.progress_thread.set(handle.thread().clone());
             *progress = Some(handle);
         }
