@@ -27,6 +27,8 @@ pub enum ErrorKind {
     Backend,
     /// The communicator was closed, interrupted, or inherited through `fork`.
     Unusable,
+    /// This rank cannot go on with the survivors.
+    Regroup,
 }
 
 impl ErrorKind {

@@ -24,7 +24,7 @@ pub use call::{
 };
 pub use communicator::{Communicator, HostPhase, Outcome, Prepared, Request, Task, World};
 pub use engine::lane::{Lane, Ticket};
-pub use engine::{Interrupt, Waited};
+pub use engine::{Interrupt, Observer, Waited};
 pub use error::{Error, ErrorKind, Result, name_members, name_ranks, panic_text};
 pub use lower::{Counts, Endpoint, Schedules, bytes_of};
 pub use memory::{Block, Buffer, Piece, Reserve, STRIDE, prefer_huge_pages};

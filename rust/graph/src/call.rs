@@ -49,7 +49,7 @@ pub fn guard(body: impl FnOnce() -> Result<()>) -> Result<(), String> {
             ErrorKind::Peer | ErrorKind::PeerInterrupted => "alcoll.PeerError",
             ErrorKind::Timeout => "alcoll.CollectiveTimeout",
             ErrorKind::Backend => "alcoll.BackendError",
-            ErrorKind::Unusable => "alcoll.Error",
+            ErrorKind::Unusable | ErrorKind::Regroup => "alcoll.Error",
         };
         format!("{name}: {error}").replace('\0', " ")
     })

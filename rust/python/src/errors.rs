@@ -20,6 +20,7 @@ exceptions! {
     PeerError(Error): "A rank that the call needs is gone.",
     CollectiveTimeout(Error): "A rank did not arrive in time.",
     BackendError(Error): "The backend or the system refused.",
+    RegroupError(Error): "This rank cannot go on with the survivors.",
 }
 
 /// Makes a panic an exception.
@@ -40,6 +41,7 @@ pub fn raise(error: alcoll_core::Error) -> PyErr {
         ErrorKind::Mismatch => MismatchError::new_err(message),
         ErrorKind::Timeout => CollectiveTimeout::new_err(message),
         ErrorKind::Backend => BackendError::new_err(message),
+        ErrorKind::Regroup => RegroupError::new_err(message),
         ErrorKind::Unusable => Error::new_err(message),
         ErrorKind::Peer | ErrorKind::PeerInterrupted => PeerError::new_err(message),
     }

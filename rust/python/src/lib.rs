@@ -34,7 +34,7 @@ mod _native {
         cli::tuning::{job_settings, local_cpus, mpirun_settings, rank_setup},
         cli::{plan_job, run_job, start_watchdog},
         device::{DeviceGroup, order_streams, side_stream, sycl_device},
-        errors::{BackendError, CollectiveTimeout, Error, MismatchError, PeerError},
+        errors::{BackendError, CollectiveTimeout, Error, MismatchError, PeerError, RegroupError},
         graph::{describe, next_call, tensorflow_register, xla_handler, xla_register},
         handle::Handle,
         intake::nesting::{flatten, unflatten},

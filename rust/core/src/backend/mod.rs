@@ -8,8 +8,10 @@
 //! [`Work`], so one implementation serves blocking and non-blocking calls, and ranks may choose
 //! differently. Core has already checked the arguments and made every tensor dense.
 
+mod failed;
 mod layering;
 
+pub(crate) use failed::Failed;
 pub use layering::*;
 
 use std::sync::Arc;

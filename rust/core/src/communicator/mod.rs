@@ -24,7 +24,7 @@ use crate::{
     Backend, Error, ErrorKind, Received, Reserve, Result, Schedules, bail, lock, name_members,
 };
 
-const RESTART: &str = "\nTo go on, call alcoll.shutdown() and alcoll.init() on every rank.";
+const RESTART: &str = "\nTo go on, call alcoll.shutdown() and alcoll.init() on every rank, or alcoll.regroup() on those that are left.";
 
 /// The most calls in flight on one communicator. Each takes about 1.5 KiB.
 const MAX_IN_FLIGHT: usize = 250_000;
@@ -57,6 +57,8 @@ pub struct Communicator {
     rank: usize,
     /// Each rank's number in the world.
     pub(crate) world_ranks: Vec<usize>,
+    /// Whether some ranks of the world are not in it.
+    is_partial: bool,
     pub(crate) lanes: Lanes,
     /// A timeout that counts in place of the job's.
     own_timeout: Mutex<Option<Duration>>,
@@ -84,6 +86,7 @@ impl Communicator {
     ) -> Arc<Self> {
         let (lanes, history, cause, failure, told, has_gone_on, attachment) = Default::default();
         let communicator = Arc::new(Self {
+            is_partial: world_ranks.len() < *engine.size.get_or_init(|| world_ranks.len()),
             engine,
             name,
             backend,
@@ -185,6 +188,14 @@ impl Communicator {
                 // A call that is merely refused would still need room, to take its turn.
                 self.check_room().map_err(|error| self.give_up(error))
             }
+            Some(failure) if self.engine.is_superseded.load(Relaxed) => Err(Error::new(
+                failure.kind(),
+                format!(
+                    "communicator \"{}\" is from before a regroup, and failed earlier: {}\nMake communicators anew from alcoll.world() after each regroup.",
+                    self.name,
+                    failure.message().trim_end_matches(RESTART)
+                ),
+            )),
             Some(failure) if self.engine.is_stopped() => {
                 self.backend.check_caller().and(Err(failure.clone()))
             }
@@ -248,6 +259,11 @@ impl Communicator {
         self.engine.is_failure_known.store(true, Relaxed);
         if !self.told.swap(true, Relaxed) {
             *lock(&self.engine.told_at) = Some(Instant::now());
+            if let (Some(observer), Some(failure)) = (&self.engine.observer, self.failure.get())
+                && failure.kind() == ErrorKind::Timeout
+            {
+                observer.note_timeout_raised();
+            }
         }
         if self.failure.get().is_some_and(Error::is_loss) {
             self.engine.is_loss_told.store(true, Relaxed);

@@ -87,6 +87,7 @@ impl Communicator {
             && !is_logged(Level::Debug)
             && ticket.is_served()
             && self.failure.get().is_none()
+            && (!self.is_partial || self.engine.check_membership().is_ok())
         {
             let signature =
                 CallSignature::new(call, None, ticket.number.wrapping_add(1), &self.name);
@@ -200,6 +201,9 @@ impl Communicator {
                 self.failure
                     .get()
                     .map_or(Ok(()), |failure| Err(failure.clone()))?;
+                if self.is_partial || call.kind.is_message() {
+                    self.engine.check_membership()?;
+                }
                 has_begun = true;
                 if phase.as_ref().and_then(|phase| phase.side_lane()).is_none() {
                     self.history.record(if rejection.is_some() {

@@ -10,8 +10,8 @@ use crate::engine::queue::TICK;
 use crate::engine::trace::Trace;
 use crate::engine::watch::{Subject, Watch};
 use crate::{
-    Backend, Communicator, Doorbell, Error, ErrorKind, Interrupt, Level, Outcome, Result,
-    Schedules, Settings, Startup, Waited, log,
+    Backend, Communicator, Doorbell, Error, ErrorKind, Failed, Interrupt, Level, Observer, Outcome,
+    Result, Schedules, Settings, Startup, Waited, log,
 };
 
 /// All ranks of a job, and the engine that their communicators share.
@@ -44,6 +44,7 @@ impl World {
         rank: usize,
         size: usize,
         startup: Arc<dyn Startup>,
+        observer: Option<Arc<dyn Observer>>,
         schedules: &'static dyn Schedules,
         interrupt: Interrupt<'_>,
     ) -> Result<Self> {
@@ -52,7 +53,9 @@ impl World {
             .as_deref()
             .map(|path| Trace::open(path, rank, rank == 0 && !settings.continues_trace))
             .transpose()?;
-        let engine = Arc::new(Engine::new(settings.timeout, settings.progress_cpu, trace));
+        let mut engine = Engine::new(settings.timeout, settings.progress_cpu, trace);
+        engine.observer = observer;
+        let engine = Arc::new(engine);
         let work = Box::pin({
             let (engine, startup) = (engine.clone(), startup.clone());
             async move {
@@ -110,6 +113,18 @@ impl World {
         Self::with_engine(engine, backend, rank, size, schedules)
     }
 
+    /// For ranks that have agreed to be a world, and have lost one before it started.
+    pub fn failed(
+        failure: Error,
+        rank: usize,
+        size: usize,
+        schedules: &'static dyn Schedules,
+    ) -> Self {
+        let world = Self::over(Box::new(Failed(failure.clone())), rank, size, schedules);
+        world.communicator.end(failure);
+        world
+    }
+
     fn with_engine(
         engine: Arc<Engine>,
         backend: Box<dyn Backend>,
@@ -135,6 +150,17 @@ impl World {
     /// Whether any non-blocking call has failed.
     pub fn has_failed_requests(&self) -> bool {
         self.communicator.engine.queue.has_failed.load(Relaxed)
+    }
+
+    /// Ends every communicator, for a regroup. That is the program's answer to any failure so far.
+    /// Peers get the first loss that this rank knows of, or else `reason`.
+    pub fn abandon(&self, reason: &Error) {
+        let engine = &self.communicator.engine;
+        engine.is_superseded.store(true, Relaxed);
+        for communicator in engine.communicators() {
+            communicator.end(engine.first_loss.get().unwrap_or(reason).clone());
+            communicator.mark_told();
+        }
     }
 
     /// Changes how long a call may stand still.

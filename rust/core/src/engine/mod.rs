@@ -44,6 +44,19 @@ pub enum Waited {
     Interrupted,
 }
 
+/// Ties a world's calls to the job's membership, which outlasts the world. Nothing here may block.
+pub trait Observer: Send + Sync {
+    /// Fails once some rank has begun a regroup. It is asked wherever a call would not notice that
+    /// the rank has left the world, so it must take only nanoseconds most of the time.
+    fn check(&self) -> Result<()>;
+
+    /// A call has waited for these ranks of the world until its timeout.
+    fn note_overdue(&self, ranks: Vec<usize>);
+
+    /// The program has got a timeout, of this rank's or of another's.
+    fn note_timeout_raised(&self);
+}
+
 /// A number that no other running thread has.
 #[inline(always)]
 pub(crate) fn this_thread() -> usize {
@@ -64,6 +77,9 @@ pub(crate) struct Engine<C: Client> {
     pub process: Process,
     pub queue: Queue<C::Outcome>,
     pub trace: Option<Trace>,
+    pub observer: Option<Arc<dyn Observer>>,
+    /// Whether a regroup has put another world in this one's place.
+    pub is_superseded: AtomicBool,
     /// The first peer that this process lost, on any communicator.
     pub first_loss: OnceLock<Error>,
     /// Whether a call has returned a loss to the user.
@@ -71,6 +87,8 @@ pub(crate) struct Engine<C: Client> {
     pub told_at: Mutex<Option<Instant>>,
     /// Whether the user has got any error but a harmless one.
     pub is_failure_known: Excuse,
+    /// The world's, which is the first communicator.
+    pub size: OnceLock<usize>,
     /// The thread that joined the job.
     pub starter: usize,
     /// Absent during start-up. The world owns it, since a handle that is kept holds the engine.
@@ -91,10 +109,13 @@ impl<C: Client> Engine<C> {
             process: Process::current(),
             queue: Queue::new(),
             trace,
+            observer: None,
+            is_superseded: false.into(),
             first_loss: OnceLock::new(),
             is_loss_told: false.into(),
             told_at: Mutex::default(),
             is_failure_known: Excuse::default(),
+            size: OnceLock::new(),
             starter: this_thread(),
             doorbell: OnceLock::new(),
             communicators: Mutex::default(),
@@ -107,6 +128,12 @@ impl<C: Client> Engine<C> {
         };
         engine.set_timeout(timeout);
         engine
+    }
+
+    /// See [`Observer::check`].
+    #[inline]
+    pub fn check_membership(&self) -> Result<()> {
+        self.observer.as_ref().map_or(Ok(()), |it| it.check())
     }
 
     pub fn timeout(&self) -> Duration {

@@ -73,6 +73,7 @@ impl Watch {
         engine: &Engine<impl Client>,
         subject: &dyn Subject,
     ) -> Result<()> {
+        engine.check_membership()?;
         let waited = self
             .standstill
             .get_or_insert_with(Stopwatch::start)
@@ -96,6 +97,10 @@ impl Watch {
             )
         };
         if waited >= timeout {
+            if let Some(observer) = &engine.observer {
+                let in_world = |&rank: &usize| *subject.world_ranks().get(rank).unwrap_or(&rank);
+                observer.note_overdue(cx.awaited().iter().map(in_world).collect());
+            }
             let message = format!(
                 "{}\n{}Check that every rank makes this call, or raise {setting} if it is only slow.",
                 state(timeout),

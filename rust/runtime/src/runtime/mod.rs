@@ -321,7 +321,7 @@ impl Runtime {
         settings.continues_trace = trace.is_some_and(|path| !lock(&self.state).traces.insert(path));
         let (rank, size, schedules) = (identity.rank, identity.size, &alcoll_algos::Executor);
         let world = Arc::new(block(frontend, |interrupt| {
-            World::start(&settings, rank, size, startup, schedules, interrupt)
+            World::start(&settings, rank, size, startup, None, schedules, interrupt)
         })??);
         selection.after_start(&world, identity);
         Ok((world, selection))
