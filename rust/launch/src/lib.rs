@@ -11,6 +11,7 @@ mod placement;
 mod preflight;
 mod procfs;
 mod run;
+mod supervision;
 pub mod tuning;
 mod watchdog;
 
@@ -19,6 +20,7 @@ pub use identity::{EnvError, Identity, Launcher, first_slurm_node, identify, job
 pub use placement::{Bind, Layout, PlacementOptions, Share, Topology};
 pub use preflight::preflight;
 pub use run::{Placement, Plan, run, ssh};
+pub use supervision::{Notices, Supervision, Terms};
 pub use watchdog::start_watchdog;
 
 /// The secret of `alcoll run`'s ranks on one host. As `ALCOLL_SECRET`, it would also reach a job on

@@ -108,7 +108,7 @@ impl Identity {
     }
 
     /// The key by which `alcoll run` knows this job, if it started the ranks itself.
-    fn supervised_job(&self) -> Option<String> {
+    pub(crate) fn supervised_job(&self) -> Option<String> {
         static ID: LazyLock<Option<String>> = LazyLock::new(|| env::var(HOSTS_JOB_VARIABLE).ok());
         match self.launcher {
             Launcher::AlcollRun => Some(self.job.clone()),
