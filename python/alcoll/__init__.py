@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 from alcoll import _exits, _tracing
 from alcoll._native import (
     BackendError,
+    Change,
     CollectiveTimeout,
     Communicator,
     DeviceGroup,
@@ -37,6 +38,7 @@ from alcoll._native import (
     recv,
     reduce,
     reduce_scatter,
+    regroup,
     scatter,
     send,
     sendrecv,
@@ -49,6 +51,7 @@ from alcoll._spawn import spawn
 
 __all__ = [
     "BackendError",
+    "Change",
     "CollectiveTimeout",
     "Communicator",
     "DeviceGroup",
@@ -78,6 +81,7 @@ __all__ = [
     "recv",
     "reduce",
     "reduce_scatter",
+    "regroup",
     "scatter",
     "send",
     "sendrecv",

@@ -172,6 +172,9 @@ class Network:
         """Drops all that the host sends or is sent, and tells nobody."""
         self._switch.shell(f"ip link set dev {host.name} nomaster")
 
+    def mend(self, host: Host) -> None:
+        self._switch.shell(f"ip link set dev {host.name} master switch")
+
 
 def mpi_settings(prefix: Path) -> dict[str, str]:
     """The variables under which the mpiexec in `prefix` reaches these hosts, and talks TCP."""

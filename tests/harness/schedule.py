@@ -13,6 +13,7 @@ ORDER = (
     "launch",
     "faults/test_timeouts",
     "faults/",
+    "regroup/",
     "soak/",
     "oneccl/",
     "cluster/",

@@ -7,5 +7,5 @@ pub mod schedule;
 mod window;
 
 pub use executor::Executor;
-pub use hierarchy::{ClusterStartup, LocalStarter, host_label};
+pub use hierarchy::{AbortOnDrop, ClusterStartup, LocalStarter, host_label};
 pub use window::{Carrier, Reduction};

@@ -19,6 +19,8 @@ const SETTLED: Duration = Duration::from_secs(1);
 pub enum LeaveReason {
     /// The program asks for it, and goes on.
     Shutdown,
+    /// All ranks that go on have agreed on the next world.
+    Regroup,
     /// The program has ended.
     Exit,
     /// It has ended with an exception, so nothing waits for its calls.
@@ -74,6 +76,28 @@ pub fn await_calls(reason: LeaveReason, interrupt: Interrupt<'_>) -> Result<()> 
     outcome
 }
 
+/// For a regroup, whose communicators have all failed. Stuck streams stay so until [`drain`], and the
+/// process is not ended for that until [`end_hold`].
+pub fn hold(world: &Communicator) {
+    if !STATE.watchdog.is_running() {
+        return;
+    }
+    let mut list = STATE.watchdog.ticked();
+    list.alarm.is_held = true;
+    for monitor in &list.monitors {
+        monitor.stuck().inspect(|(_, cause)| monitor.poison(cause));
+    }
+    drop(list);
+    world.backend().peers().let_go(Scope::Job);
+}
+
+/// See [`hold`].
+pub fn end_hold() {
+    if STATE.watchdog.is_running() {
+        STATE.watchdog.list().alarm.is_held = false;
+    }
+}
+
 /// Comes before the world's shutdown. Gives up the calls that are left, and tells their peers.
 pub fn drain(world: &Communicator, reason: LeaveReason, interrupt: Interrupt<'_>) {
     if !STATE.watchdog.is_running() {
@@ -111,6 +135,7 @@ pub fn drain(world: &Communicator, reason: LeaveReason, interrupt: Interrupt<'_>
     drop(list);
     match (stuck, reason) {
         (Some(_), LeaveReason::Shutdown) => free_with_all(world, interrupt),
+        (_, LeaveReason::Regroup) => STATE.watchdog.list().free_failed(),
         // Other threads and exit handlers may still read from the device, so it stays stuck.
         (Some(_), _) => return prepare_for_exit(),
         (None, _) if world.failure().is_some() => world.backend().peers().let_go(Scope::Job),

@@ -39,6 +39,7 @@ mod _native {
         handle::Handle,
         intake::nesting::{flatten, unflatten},
         plugins::{DeviceInfo, devices, inspect_plugin},
+        session::regroup::{Change, admit, elastic_news, epoch, is_newcomer, min_ranks, regroup},
         session::{PyCommunicator, fail_at_exit, identity, init, shutdown, world},
         session::{local_rank, local_size, rank, size},
         state::tracing::{before_eager, count_traces},

@@ -53,6 +53,11 @@ pub trait Frontend {
         Ok(())
     }
 
+    /// The same after a failure, which those calls may then report to nobody.
+    fn before_regrouping(&self) -> Result<()> {
+        Ok(())
+    }
+
     /// Frees what the calls have held, and what was attached to the job.
     fn after_leaving(&self, _attachment: Option<&(dyn Any + Send + Sync)>) {}
 

@@ -6,12 +6,14 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use alcoll_core::{
-    Call, Communicator, DType, Device, Element, Kind, Op, Result, Tensor, World, quarantine,
+    Call, Communicator, DType, Device, Element, Kind, Op, Result, Settings, Tensor, World,
+    quarantine,
 };
 use alcoll_device::BackendPreference;
 use alcoll_launch::Identity;
 use alcoll_tcp::Address;
 
+use crate::membership::{Membership, Watcher};
 use crate::registry::{Choice, MpiComm, Selection};
 
 /// What the program asks for, in place of what the environment says.
@@ -27,6 +29,36 @@ pub struct Options {
     pub seat: Option<Seat>,
 }
 
+impl Options {
+    /// The environment's, as far as the program has not chosen.
+    pub(crate) fn settings(&self, local_rank: usize) -> Result<Settings> {
+        let settings = Settings::from_environment(local_rank)?;
+        let timeout = self.timeout.unwrap_or(settings.timeout);
+        Ok(Settings {
+            timeout,
+            ..settings
+        })
+    }
+
+    pub(crate) fn choice(&self, settings: &Settings) -> Result<Option<Choice>> {
+        match self.backend {
+            None => Choice::parse(settings.backend.as_deref()),
+            choice => Ok(choice),
+        }
+    }
+}
+
+/// How a world differs from the one before.
+#[derive(Clone, Debug, Default)]
+pub struct Change {
+    /// How many regroups have led to it.
+    pub epoch: u64,
+    /// The old ranks that are gone, ascending.
+    pub lost: Vec<usize>,
+    /// The new ranks of the processes that were admitted.
+    pub joined: Vec<usize>,
+}
+
 /// A process's place in a job that no launcher describes.
 #[derive(Clone, PartialEq)]
 pub struct Seat {
@@ -38,10 +70,16 @@ pub struct Seat {
     pub address: Address,
 }
 
-/// This process as a rank, from start-up to shutdown.
+/// This process as a rank of one world, until a shutdown or a regroup.
 pub struct Job {
     pub(crate) world: Arc<World>,
     pub(crate) selection: Selection,
+    pub(crate) settings: Settings,
+    /// The error says why it cannot regroup.
+    pub(crate) membership: Result<Arc<Membership>>,
+    pub(crate) watcher: Arc<Watcher>,
+    /// What has led to it.
+    pub change: Change,
     /// Its place, as corrected once the ranks had met.
     pub identity: Identity,
     /// What the front end keeps for as long as the job lasts.

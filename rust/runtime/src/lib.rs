@@ -5,12 +5,13 @@
 mod frontend;
 mod job;
 mod meeting;
+mod membership;
 mod registry;
 mod runtime;
 
 pub use alcoll_core::{Error, Op, Result};
 pub use alcoll_tcp::Address;
 pub use frontend::{Frontend, Standalone};
-pub use job::{Job, Options, Scalar, Seat};
+pub use job::{Change, Job, Options, Scalar, Seat};
 pub use registry::{Choice, Ending, MpiComm, Survey};
 pub use runtime::Runtime;

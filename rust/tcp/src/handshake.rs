@@ -77,6 +77,19 @@ impl Key {
         )
     }
 
+    /// Shows to one receiver that its sender has the key, where there is no time for a handshake.
+    /// Whoever has seen it can show the same.
+    pub fn token(&self, receiver: u64) -> [u8; 32] {
+        let mac = mac(&self.secret, &[b"token", &receiver.to_le_bytes()]);
+        mac.finalize().into_bytes().into()
+    }
+
+    /// Whether that is the receiver's [`token`](Self::token). The comparison takes constant time.
+    pub fn accepts(&self, receiver: u64, token: &[u8]) -> bool {
+        let mac = mac(&self.secret, &[b"token", &receiver.to_le_bytes()]);
+        mac.verify_slice(token).is_ok()
+    }
+
     /// The key of one start-up of the job. The nonce may be public.
     pub fn derive(&self, nonce: &[u8]) -> Self {
         Self {

@@ -13,7 +13,8 @@ use std::collections::HashMap;
 use std::hash::Hash;
 use std::sync::Arc;
 
-use parts::{AbortOnDrop, SpinningDoorbell, Unfinished};
+pub use parts::AbortOnDrop;
+use parts::{SpinningDoorbell, Unfinished};
 pub use startup::{ClusterStartup, LocalStarter, host_label};
 
 use alcoll_core::{

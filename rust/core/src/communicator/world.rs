@@ -153,14 +153,16 @@ impl World {
     }
 
     /// Ends every communicator, for a regroup. That is the program's answer to any failure so far.
-    /// Peers get the first loss that this rank knows of, or else `reason`.
-    pub fn abandon(&self, reason: &Error) {
+    /// Peers get the first loss that this rank knows of, or else `reason`, and so does the caller.
+    pub fn abandon(&self, reason: &Error) -> Error {
         let engine = &self.communicator.engine;
         engine.is_superseded.store(true, Relaxed);
+        let cause = engine.first_loss.get().unwrap_or(reason).clone();
         for communicator in engine.communicators() {
-            communicator.end(engine.first_loss.get().unwrap_or(reason).clone());
+            communicator.end(cause.clone());
             communicator.mark_told();
         }
+        cause
     }
 
     /// Changes how long a call may stand still.

@@ -32,7 +32,7 @@ const TO_RENDEZVOUS: Duration = Duration::from_secs(20);
 /// Why the process is ended when each of those has passed.
 const UNNOTICED: &str =
     "no call could raise that in time, and the program must not go on without the result.";
-const NO_SHUTDOWN: &str = "its device is still stuck. To go on after such an error, call alcoll.shutdown() on every rank before anything waits for the device.";
+const NO_SHUTDOWN: &str = "its device is still stuck. To go on after such an error, call alcoll.shutdown() or alcoll.regroup() on every rank before anything waits for the device.";
 const NO_RENDEZVOUS: &str = "not every rank has shut down since, so its device cannot be freed.";
 
 /// What has been done about a communicator's failure.
@@ -163,6 +163,8 @@ pub struct Alarm {
     told_since: Option<Stopwatch>,
     /// Since when a shutdown has been waiting for the other ranks.
     pub rendezvous_since: Option<Stopwatch>,
+    /// Whether a regroup is waiting for them, with limits of its own.
+    pub is_held: bool,
     /// Those of the graphs whose communicators some rank may have aborted, with the cause.
     pub blocked: Vec<(&'static GraphHeartbeat, Error)>,
 }
@@ -173,6 +175,7 @@ impl Alarm {
             since: None,
             told_since: None,
             rendezvous_since: None,
+            is_held: false,
             blocked: Vec::new(),
         }
     }
@@ -198,6 +201,10 @@ impl Alarm {
             is_told |= stuck.is_some() && is_known(&comm);
             cause = cause.or(stuck).or(lost.cloned());
         }
+        let is_watching = cause.is_some();
+        if self.is_held {
+            (cause, is_told) = (None, false);
+        }
         let running = |watch: Option<Stopwatch>| watch.unwrap_or_else(Stopwatch::start);
         self.since = cause.as_ref().map(|_| running(self.since));
         self.told_since = is_told.then(|| running(self.told_since));
@@ -214,7 +221,7 @@ impl Alarm {
                 end_process(cause, reason);
             }
         }
-        cause.is_some() || !self.blocked.is_empty()
+        is_watching || !self.blocked.is_empty()
     }
 }
 

@@ -39,6 +39,8 @@ pub enum Launcher {
     ByHand,
     /// The program itself, which has told `init` its rank.
     Init,
+    /// The survivors of an earlier world.
+    Regroup,
     /// No launcher: a world of one.
     Alone,
 }
@@ -52,6 +54,7 @@ impl fmt::Display for Launcher {
             Self::Hydra => "Hydra's mpiexec",
             Self::Pmi => "PMI_RANK and PMI_SIZE",
             Self::Init => "the arguments of init",
+            Self::Regroup => "a regroup",
             Self::Srun => "srun",
             Self::ByHand => "RANK and WORLD_SIZE",
             Self::Alone => "no launcher",

@@ -8,7 +8,7 @@ use alcoll_core::{Error, ErrorKind, Interrupt, Result};
 use alcoll_launch::Identity;
 use alcoll_plugin::Catalog;
 use alcoll_runtime::{Frontend, Runtime};
-use pyo3::exceptions::PySystemExit;
+use pyo3::exceptions::{PyException, PySystemExit};
 use pyo3::prelude::*;
 
 use super::PyCommunicator;
@@ -103,6 +103,13 @@ impl Frontend for Interpreter<'_> {
 
     fn before_leaving(&self) -> Result<()> {
         self.run(tracing::catch_up)
+    }
+
+    fn before_regrouping(&self) -> Result<()> {
+        self.run(|py| match tracing::catch_up(py) {
+            Err(error) if error.is_instance_of::<PyException>(py) => Ok(()),
+            other => other,
+        })
     }
 
     fn after_leaving(&self, attachment: Option<&(dyn Any + Send + Sync)>) {

@@ -3,8 +3,10 @@
 mod communicator;
 mod exit;
 mod frontend;
+pub mod regroup;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use alcoll_core::{Communicator, timeout_from_seconds};
 use alcoll_launch::{Identity, MAX_RANKS};
@@ -73,17 +75,18 @@ pub fn init(
         let problem = "init takes either comm, or rank, size and address";
         return Err(PyValueError::new_err(problem));
     }
-    let duration = |seconds| {
-        let problem = format!("timeout must be a positive number of seconds, not {seconds}");
-        timeout_from_seconds(seconds).ok_or(PyValueError::new_err(problem))
-    };
     let options = Options {
         timeout: timeout.map(duration).transpose()?,
         backend: Choice::parse(backend).map_err(raise)?,
         comm: comm.map(mpi_comm).transpose()?,
         seat,
     };
-    join(py, options).map(drop)
+    with_runtime(py, |runtime, python| runtime.init(python, options))
+}
+
+fn duration(seconds: f64) -> PyResult<Duration> {
+    let problem = format!("timeout must be a positive number of seconds, not {seconds}");
+    timeout_from_seconds(seconds).ok_or(PyValueError::new_err(problem))
 }
 
 fn seat(

@@ -16,6 +16,7 @@ use alcoll_tcp::{Address, Meeting, Met, Ports, Rendezvous, Secret};
 
 use crate::frontend::{Frontend, block};
 use venue::Venue;
+pub use venue::variable;
 use wait::Attendance;
 
 /// How the ranks have met.
@@ -63,7 +64,7 @@ pub fn local_startup(identity: &Identity) -> Arc<LocalStartup> {
 }
 
 /// The address of `ALCOLL_INTERFACE`.
-fn chosen_address() -> Result<Option<IpAddr>> {
+pub fn chosen_address() -> Result<Option<IpAddr>> {
     let name = venue::variable("ALCOLL_INTERFACE");
     name.map(|name| {
         interfaces::address_of(&name).or_else(|known| {

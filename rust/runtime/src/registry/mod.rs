@@ -3,25 +3,32 @@
 mod interface;
 mod network;
 mod one_host;
+mod reach;
 mod survey;
 
+use std::net::IpAddr;
 use std::sync::{Arc, OnceLock};
 
 use alcoll_algos::{ClusterStartup, host_label};
 use alcoll_control::{Connector, ControlStartup};
-use alcoll_core::{Result, Startup, World, bail};
+use alcoll_core::{Result, Settings, Startup, World, bail};
 use alcoll_device::BackendPreference::{self, Auto, Nccl, OneCcl, Transfer};
 use alcoll_launch::{Identity, Launcher};
 pub use alcoll_mpi::{Ending, finish, is_borrowed};
 use alcoll_plugin::{Catalog, oneccl};
 use alcoll_shm::LocalStartup;
+use alcoll_tcp::TcpStartup;
 
 use crate::frontend::Frontend;
 use crate::meeting::local_startup;
 use network::Network;
 pub use network::{MpiComm, Site};
 use one_host::ShmIfOneHost;
+pub use reach::reach_without_meeting;
 pub use survey::Survey;
+
+const START_INSTEAD: &str =
+    "start the job with alcoll run --min-ranks M, which keeps the other ranks running.";
 
 /// The backends that a user can name.
 const BACKENDS: &[Choice] = &[
@@ -77,13 +84,52 @@ impl Choice {
     }
 }
 
-/// The backends of one job.
-pub struct Selection {
+/// What the user has asked of the backends, which holds for all worlds of a job.
+#[derive(Clone, Copy)]
+pub struct Backends {
     choice: Choice,
+    checks: bool,
+}
+
+impl Backends {
+    pub fn new(
+        frontend: &dyn Frontend,
+        choice: Option<Choice>,
+        settings: &Settings,
+    ) -> Result<Self> {
+        let choice = choice.unwrap_or(Choice::new("auto", Auto, Host::Automatic));
+        // Host transfer serves any kind of device, so it is tried only on the first tensor.
+        if choice.device == Nccl {
+            for name in ["nccl", "cuda"] {
+                frontend.catalog()?.load(name)?.devices().transpose()?;
+            }
+        }
+        let checks = settings.check;
+        Ok(Self { choice, checks })
+    }
+
+    /// Refuses those whose libraries cannot outlast a lost rank.
+    pub fn check_regroups(&self) -> Result<()> {
+        if let name @ ("mpi" | "oneccl") = self.choice.name {
+            bail!(
+                Regroup,
+                "backend {name} cannot regroup, since its library does not outlast a lost rank. Leave ALCOLL_BACKEND and init's backend unset, and {START_INSTEAD}"
+            );
+        }
+        Ok(())
+    }
+
+    fn is_tcp(&self) -> bool {
+        self.choice.name == "tcp"
+    }
+}
+
+/// The backends of one world.
+pub struct Selection {
+    backends: Backends,
     network: Network,
     /// In place of the network's own.
     data: Option<DataBackend>,
-    checks: bool,
     /// This rank's number on its host and how many are there, as the launcher has said.
     stated: (usize, usize),
     /// The same as the ranks themselves have found.
@@ -97,41 +143,83 @@ impl Selection {
             frontend, settings, ..
         } = site;
         let stated = (site.identity.local_rank, site.identity.local_size);
-        let choice = choice.unwrap_or(Choice::new("auto", Auto, Host::Automatic));
-        // Host transfer serves any kind of device, so it is tried only on the first tensor.
-        if choice.device == Nccl {
-            for name in ["nccl", "cuda"] {
-                frontend.catalog()?.load(name)?.devices().transpose()?;
-            }
-        }
+        let backends = Backends::new(frontend, choice, settings)?;
+        let choice = backends.choice;
         let (network, data) = match choice.host {
             Host::Network(network) => (network(&mut site)?, None),
             Host::Data(data) => (site.automatic(choice.name)?, Some(data)),
             Host::Automatic => (site.automatic("tcp")?, None),
         };
-        // On one host the check costs next to nothing.
-        let checks = settings.check || matches!(network, Network::Shm(_));
         Ok(Self {
-            choice,
+            backends,
             network,
             data,
-            checks,
             stated,
             found: Arc::default(),
         })
     }
 
+    /// For ranks that know each other from a regroup. `own` is this host's address.
+    pub fn regrouped(
+        frontend: &dyn Frontend,
+        backends: Backends,
+        identity: &Identity,
+        own: Option<IpAddr>,
+        tcp: impl FnOnce() -> Result<TcpStartup>,
+    ) -> Result<Self> {
+        let is_one_host = identity.local_size == identity.size;
+        let network = match own {
+            Some(own) if !is_one_host || (backends.is_tcp() && identity.size > 1) => {
+                if !is_one_host {
+                    interface::pass_on(frontend, identity.rank, own)?;
+                }
+                Network::Tcp(Arc::new(tcp()?), own, 0)
+            }
+            _ => Network::Shm(local_startup(identity)),
+        };
+        Ok(Self {
+            backends,
+            network,
+            data: None,
+            stated: (identity.local_rank, identity.local_size),
+            found: Arc::default(),
+        })
+    }
+
+    pub fn backends(&self) -> Backends {
+        self.backends
+    }
+
+    /// Refuses a job that something else ends when it loses a rank.
+    pub fn check_regroups(&self, launcher: Launcher) -> Result<()> {
+        let is_mpi = matches!(self.network, Network::Mpi(_));
+        if is_mpi || matches!(launcher, Launcher::OpenMpi | Launcher::Hydra) {
+            bail!(
+                Regroup,
+                "a job under MPI cannot regroup, since MPI ends it when a rank is lost. Instead, {START_INSTEAD}"
+            );
+        }
+        self.backends.check_regroups()
+    }
+
+    pub fn tcp(&self) -> Option<&TcpStartup> {
+        match &self.network {
+            Network::Tcp(startup, ..) => Some(startup),
+            _ => None,
+        }
+    }
+
     /// The backend for tensors on a device.
     pub fn preference(&self) -> BackendPreference {
-        self.choice.device
+        self.backends.choice.device
     }
 
     /// Whether the job runs as if it had been started with `choice`.
     pub fn fits(&self, choice: Choice) -> bool {
         let network = (&self.network, choice.name);
-        choice.name == self.choice.name
+        choice.name == self.backends.choice.name
             || matches!(network, (Network::Shm(_), "shm") | (Network::Mpi(_), "mpi"))
-            || matches!((network, self.data), ((Network::Tcp(_), "tcp"), None))
+            || matches!((network, self.data), ((Network::Tcp(..), "tcp"), None))
     }
 
     pub fn startup(
@@ -172,7 +260,8 @@ impl Selection {
                 monitor: (!is_one_host).then(|| network.monitor()).flatten(),
                 rank,
                 size,
-                checks: self.checks,
+                // On one host the check costs next to nothing.
+                checks: self.backends.checks || matches!(network, Network::Shm(_)),
             }),
         };
         if is_one_host {
@@ -187,7 +276,7 @@ impl Selection {
             rank,
             size,
         });
-        if !is_guess || is_foreign || self.data.is_some() || self.choice.name == "mpi" {
+        if !is_guess || is_foreign || self.data.is_some() || self.backends.choice.name == "mpi" {
             return Ok(cluster);
         }
         let (local, found) = (local_startup(identity), self.found.clone());

@@ -1,5 +1,6 @@
 //! How the ranks reach each other, which follows from the launcher and from where they are.
 
+use std::net::IpAddr;
 use std::os::unix::fs::FileTypeExt;
 use std::sync::Arc;
 
@@ -41,7 +42,8 @@ pub struct Site<'a> {
 pub enum Network {
     Shm(Arc<LocalStartup>),
     Mpi(Arc<MpiStartup>),
-    Tcp(Arc<TcpStartup>),
+    /// With this host's address, and the port at which the ranks have met.
+    Tcp(Arc<TcpStartup>, IpAddr, u16),
 }
 
 impl Network {
@@ -49,7 +51,7 @@ impl Network {
         match self {
             Self::Shm(startup) => startup.clone(),
             Self::Mpi(startup) => startup.clone(),
-            Self::Tcp(startup) => startup.clone(),
+            Self::Tcp(startup, ..) => startup.clone(),
         }
     }
 
@@ -63,7 +65,7 @@ impl Network {
     pub fn data(&self) -> Option<Arc<dyn Connector>> {
         match self {
             Self::Mpi(startup) => Some(startup.clone()),
-            Self::Shm(_) | Self::Tcp(_) => None,
+            Self::Shm(_) | Self::Tcp(..) => None,
         }
     }
 }
@@ -163,7 +165,8 @@ impl Site<'_> {
                     interface::pass_on(frontend, rank, met.own)?;
                 }
                 let local = (met.place.local_rank, met.place.local_size);
-                (local, Network::Tcp(Arc::new(TcpStartup::new(met))))
+                let startup = TcpStartup::new(met.listener, rank, met.key, met.addresses);
+                (local, Network::Tcp(Arc::new(startup), met.own, met.port))
             }
         };
         // A launcher that has counted right may number a host's ranks as it likes.

@@ -55,7 +55,7 @@ impl Survey {
             _ => return Ok(None),
         };
         let (local_rank, address) = (met.place.local_rank, met.own);
-        let startup = TcpStartup::new(met);
+        let startup = TcpStartup::new(met.listener, met.rank, met.key, met.addresses);
         let (mut connecting, cx) = (startup.connect(), PollContext::new(false));
         loop {
             if let Poll::Ready(links) = cx.poll(&mut connecting) {

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use alcoll_core::{Level, Result, lock, log, lost};
 use alcoll_device::LeaveReason;
 
-use super::{JOINED, Runtime};
+use super::{Runtime, mark};
 use crate::frontend::{Frontend, block, pause};
 use crate::registry::{self, Ending};
 
@@ -50,11 +50,12 @@ impl Runtime {
         let closed = block(frontend, |interrupt| {
             alcoll_device::drain(job.communicator(), reason, interrupt);
             job.world.shutdown(is_orderly, interrupt);
+            job.membership.iter().for_each(|it| it.close());
             alcoll_device::close(interrupt)
         });
         lock(&self.state).has_failed_requests |= job.world.has_failed_requests();
         frontend.after_leaving(job.attachment.get().map(|it| &**it));
-        let _ = frontend.set_variable(JOINED, None);
+        let _ = mark::clear(frontend);
         result.and(closed.flatten())
     }
 

@@ -1,9 +1,13 @@
-//! The one owner of the job's state, and how a process joins.
+//! The one owner of the job's state, and who may change it.
 //!
 //! No lock here is held across a call of the front end. Python takes `state` only with the GIL, so
 //! `fork`, which needs the GIL, cannot copy it locked. A framework's threads lock only a [`Slot`].
 
+mod elastic;
 mod leave;
+mod mark;
+mod regroup;
+mod start;
 
 use std::collections::HashSet;
 use std::path::PathBuf;
@@ -12,16 +16,13 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::thread::{self, ThreadId};
 use std::time::Duration;
 
-use alcoll_core::{Error, ErrorKind, Process, Result, Settings, World, bail, lock, mix_text};
-use alcoll_launch::{Identity, Launcher};
+use alcoll_core::{Error, ErrorKind, Process, Result, bail, lock};
+use alcoll_launch::{Identity, Launcher, Supervision};
 
-use crate::frontend::{Frontend, block, pause};
+use crate::frontend::{Frontend, pause};
 use crate::job::{Job, Options, Seat};
-use crate::registry::{Choice, Ending, Selection, Site};
-
-/// Tells the processes that a rank starts that its place in the job is taken. It holds the rank's
-/// process id and [`place`], and once they are known its local rank and size.
-const JOINED: &str = "_ALCOLL_JOINED";
+use crate::registry::Ending;
+use mark::place;
 
 /// A process's part in one job after another. A program has one.
 pub struct Runtime {
@@ -32,6 +33,9 @@ pub struct Runtime {
     lost_a_peer: AtomicBool,
     /// How the program is known to end, once it has begun to.
     ending: OnceLock<Ending>,
+    /// That of the latest world.
+    epoch: AtomicU64,
+    supervision: OnceLock<Option<Supervision>>,
 }
 
 #[derive(Default)]
@@ -45,6 +49,8 @@ struct State {
     found: Option<(u64, usize, usize)>,
     /// The timeout of the last start-up that was tried, which also bounds the wait at exit.
     timeout: Option<Duration>,
+    /// What a newcomer has asked for before it could join.
+    deferred: Options,
     must_fail: bool,
     /// Whether a non-blocking call of an earlier job has failed, and the traces that those began.
     has_failed_requests: bool,
@@ -61,18 +67,6 @@ struct Slot {
     next: OnceLock<Box<Slot>>,
 }
 
-fn place(identity: &Identity) -> u64 {
-    let job = format!("{} {}", identity.size, identity.job);
-    mix_text(identity.rank as u64, &job)
-}
-
-/// The parts of [`JOINED`], if that is about `place`.
-fn read_mark(place: u64) -> Option<Vec<u64>> {
-    let mark = std::env::var(JOINED).ok()?;
-    let parts: Option<Vec<u64>> = mark.split(':').map(|part| part.parse().ok()).collect();
-    parts.filter(|parts| parts.get(1) == Some(&place))
-}
-
 impl Default for Runtime {
     fn default() -> Self {
         Self {
@@ -81,6 +75,8 @@ impl Default for Runtime {
             state: Mutex::default(),
             lost_a_peer: false.into(),
             ending: OnceLock::new(),
+            epoch: 0.into(),
+            supervision: OnceLock::new(),
         }
     }
 }
@@ -112,6 +108,11 @@ impl Runtime {
         self.slots.get().is_some() && self.own_slot().is_none()
     }
 
+    /// How many regroups have led to the latest world.
+    pub fn epoch(&self) -> u64 {
+        self.epoch.load(Relaxed)
+    }
+
     /// From the next start-up on, `identity` counts in place of the launcher's.
     pub fn adopt(&self, identity: Option<Identity>) {
         lock(&self.state).adopted = identity;
@@ -139,15 +140,15 @@ impl Runtime {
         let mut identity = self.identify()?;
         let has_tried = lock(&self.state).timeout.is_some();
         let is_first = !has_tried && !self.is_exiting() && self.made_in.is_current();
-        if is_first && !self.is_worker(&identity) {
+        if is_first && !self.is_worker(&identity) && !self.is_newcomer(frontend)? {
             return Ok(question(&self.join(frontend, Options::default())?.identity));
         }
         let place = place(&identity);
         let found = lock(&self.state).found.filter(|found| found.0 == place);
         if let Some((_, rank, size)) = found {
             (identity.local_rank, identity.local_size) = (rank, size);
-        } else if let Some(&[_, _, rank, size]) = read_mark(place).as_deref() {
-            (identity.local_rank, identity.local_size) = (rank as usize, size as usize);
+        } else {
+            mark::correct(&mut identity);
         }
         Ok(question(&identity))
     }
@@ -163,7 +164,7 @@ impl Runtime {
     fn is_worker(&self, identity: &Identity) -> bool {
         let place = place(identity);
         (self.last_slot()).is_some_and(|slot| slot.place.load(Relaxed) == place)
-            || read_mark(place).is_some_and(|parts| parts[0] != u64::from(std::process::id()))
+            || mark::is_anothers(place)
     }
 
     /// Joins the job and waits for all ranks. In a job already, this changes only the timeout.
@@ -186,7 +187,7 @@ impl Runtime {
                 "alcoll has started already, with another rank, size or address. Call init before any other function, or shutdown() first."
             );
         }
-        let job = self.join_once(frontend, &options)?;
+        let job = self.exclusively(frontend, |_| true, || self.start(frontend, &options))?;
         if let Some(timeout) = options.timeout {
             job.world.set_timeout(timeout);
             lock(&self.state).timeout = Some(timeout);
@@ -194,12 +195,17 @@ impl Runtime {
         Ok(job)
     }
 
-    /// Of several threads, one starts up and the others wait for it.
-    fn join_once(&self, frontend: &dyn Frontend, options: &Options) -> Result<Arc<Job>> {
+    /// Of several threads, one starts a world and the others wait for it. They take any job that `serves`.
+    fn exclusively(
+        &self,
+        frontend: &dyn Frontend,
+        serves: impl Fn(&Arc<Job>) -> bool,
+        start: impl FnOnce() -> Result<Arc<Job>>,
+    ) -> Result<Arc<Job>> {
         let us = (Process::current(), thread::current().id());
         loop {
             let mut state = lock(&self.state);
-            if let Some(job) = self.with_job(Arc::clone) {
+            if let Some(job) = self.with_job(Arc::clone).filter(&serves) {
                 return Ok(job);
             }
             match state.joining.filter(|(process, _)| process.is_current()) {
@@ -212,52 +218,14 @@ impl Runtime {
             }
             pause(frontend, Duration::from_millis(1))?;
         }
-        if let Some(seat) = &options.seat {
-            let state = &mut *lock(&self.state);
-            (state.adopted, state.seat) = (None, Some(seat.clone()));
-        }
-        let job = self.start(frontend, options);
+        let job = start();
         lock(&self.state).joining = None;
         job
     }
 
-    fn start(&self, frontend: &dyn Frontend, options: &Options) -> Result<Arc<Job>> {
-        let mut identity = self.identify()?;
-        let (Identity { rank, size, .. }, place) = (&identity, place(&identity));
-        if self.is_exiting() {
-            bail!(
-                Unusable,
-                "alcoll has shut down because Python is exiting. Make this call earlier."
-            );
-        } else if self.is_worker(&identity) {
-            bail!(
-                Unusable,
-                "this process was forked or started by rank {rank}, and is not part of the job. Call collectives in the rank itself, not in its workers."
-            );
-        }
-        let mark = (*size > 1).then(|| format!("{}:{place}", std::process::id()));
-        let (world, selection) = (self.connect(frontend, options, &mut identity, mark.as_deref()))
-            .inspect_err(|_| _ = frontend.set_variable(JOINED, None))?;
-        let Identity {
-            local_rank,
-            local_size,
-            ..
-        } = identity;
-        if options.comm.is_none() {
-            lock(&self.state).found = Some((place, local_rank, local_size));
-            if let Some(mark) = mark {
-                frontend
-                    .set_variable(JOINED, Some(&format!("{mark}:{local_rank}:{local_size}")))?;
-            }
-        }
+    /// Makes it this process's job.
+    fn install(&self, job: &Arc<Job>, place: u64) {
         self.lost_a_peer.store(false, Relaxed);
-
-        let job = Arc::new(Job {
-            world,
-            selection,
-            identity,
-            attachment: OnceLock::new(),
-        });
         let slot = self.own_slot().unwrap_or_else(|| {
             let vacant = self.last_slot().map_or(&self.slots, |slot| &slot.next);
             vacant.get_or_init(|| {
@@ -269,61 +237,8 @@ impl Runtime {
                 })
             })
         });
-        *lock(&slot.job) = Some(job.clone());
+        let old = lock(&slot.job).replace(job.clone());
         slot.place.store(place, Relaxed);
-        Ok(job)
-    }
-
-    /// Meets the other ranks, and corrects `identity` by what that shows.
-    fn connect(
-        &self,
-        frontend: &dyn Frontend,
-        options: &Options,
-        identity: &mut Identity,
-        mark: Option<&str>,
-    ) -> Result<(Arc<World>, Selection)> {
-        let read = |local_rank| {
-            let settings = Settings::from_environment(local_rank)?;
-            let timeout = options.timeout.unwrap_or(settings.timeout);
-            Result::Ok(Settings {
-                timeout,
-                ..settings
-            })
-        };
-        let is_placed = identity.is_placed();
-        let mut settings = read(if is_placed { identity.local_rank } else { 0 })?;
-        let choice = match options.backend {
-            None => Choice::parse(settings.backend.as_deref())?,
-            choice => choice,
-        };
-        let seat = lock(&self.state)
-            .seat
-            .clone()
-            .filter(|_| identity.launcher == Launcher::Init);
-        lock(&self.state).timeout = Some(settings.timeout);
-        // Before the wait, during which another thread may start a worker.
-        if mark.is_some() {
-            frontend.set_variable(JOINED, mark)?;
-        }
-        let site = Site {
-            frontend,
-            comm: options.comm,
-            address: seat.as_ref().map(|seat| &seat.address),
-            identity,
-            settings: &settings,
-        };
-        let selection = Selection::new(choice, site)?;
-        if !is_placed {
-            settings = read(identity.local_rank)?;
-        }
-        let startup = selection.startup(frontend, identity)?;
-        let trace = settings.trace.clone();
-        settings.continues_trace = trace.is_some_and(|path| !lock(&self.state).traces.insert(path));
-        let (rank, size, schedules) = (identity.rank, identity.size, &alcoll_algos::Executor);
-        let world = Arc::new(block(frontend, |interrupt| {
-            World::start(&settings, rank, size, startup, None, schedules, interrupt)
-        })??);
-        selection.after_start(&world, identity);
-        Ok((world, selection))
+        drop(old);
     }
 }

@@ -133,6 +133,7 @@ impl Guest {
                 return Ok(Some(Met {
                     place: *place,
                     own: own.unwrap_or(contact.connection.own_ip()),
+                    port: self.rendezvous.address.port,
                     listener: contact.listener,
                     rank,
                     key: keys(place).1,

@@ -83,8 +83,9 @@ fn claimed_twice(rank: usize, first: IpAddr, second: IpAddr) -> Error {
     Error::new(ErrorKind::Backend, text)
 }
 
-/// Rank 0 has a connection with every rank at once, and the usual soft limit is 1,024 descriptors.
-fn make_room(ranks: usize) -> Result<()> {
+/// For a rank that is to have a connection with every rank at once: the usual soft limit is 1,024
+/// descriptors.
+pub fn make_room(ranks: usize) -> Result<()> {
     let (limit, needed) = (getrlimit(Resource::Nofile), ranks as u64);
     if let Some(most) = limit.maximum.filter(|&most| most < needed) {
         bail!(
@@ -409,6 +410,7 @@ impl Host {
         let met = Met {
             place: place(0),
             own: own.or(outside).unwrap_or(loopback),
+            port: self.rendezvous.address.port,
             listener,
             rank: 0,
             key,

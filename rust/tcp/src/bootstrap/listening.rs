@@ -3,6 +3,7 @@
 use std::io::{self, ErrorKind};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::ops::RangeInclusive;
+use std::os::fd::{AsFd, BorrowedFd};
 
 use alcoll_core::{Result, Unshared, bail, random};
 use mio::net::TcpListener;
@@ -86,7 +87,7 @@ impl Listener {
         }
         bail!(
             Backend,
-            "cannot listen on any port of ALCOLL_PORTS={}-{}: {reason}. A host needs one for each of its ranks, and one more.",
+            "cannot listen on any port of ALCOLL_PORTS={}-{}: {reason}. A host needs two for each of its ranks, and one more.",
             range.start(),
             range.end()
         )
@@ -122,7 +123,23 @@ impl Listener {
         Unshared::open(|| self.socket.accept().map(|(stream, _)| stream))
     }
 
+    /// Another descriptor of the same socket, which keeps the port from one world to the next.
+    pub fn duplicate(&self) -> Result<Self> {
+        let socket = Unshared::open(|| {
+            let copy = socket2::SockRef::from(&*self.socket).try_clone()?;
+            io::Result::Ok(TcpListener::from_std(copy.into()))
+        });
+        let socket = socket.map_err(|error| refused("listen", &error))?;
+        Ok(Self { socket, ..*self })
+    }
+
     pub(crate) fn into_inner(self) -> Unshared<TcpListener> {
         self.socket
+    }
+}
+
+impl AsFd for Listener {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
     }
 }

@@ -25,18 +25,15 @@ mod tests;
 mod tree;
 
 use std::net::{IpAddr, SocketAddr};
-use std::sync::Mutex;
 
-use alcoll_control::{Transport, TransportStartup};
-use alcoll_core::{Error, Result, Work, lock};
+use alcoll_core::{Error, Result};
 
 pub use address::{Address, source_towards};
+pub use host::make_room;
 pub use listening::{Listener, Ports};
 pub use secret::Secret;
 
-use crate::collectives::Tcp;
 use crate::handshake::Key;
-use crate::mesh::{Mesh, MeshTransport, refused};
 use guest::Guest;
 use host::Host;
 
@@ -114,10 +111,16 @@ pub struct Met {
     pub place: Place,
     /// This host's address on the way to the other hosts.
     pub own: IpAddr,
-    listener: Listener,
-    rank: usize,
-    key: Key,
-    addresses: Vec<SocketAddr>,
+    /// The port at which the ranks have met, and may meet again.
+    pub port: u16,
+    /// Where the rank listens.
+    pub listener: Listener,
+    /// This process's number in the job.
+    pub rank: usize,
+    /// What the ranks of this start-up share.
+    pub key: Key,
+    /// Where this rank reaches each one.
+    pub addresses: Vec<SocketAddr>,
 }
 
 enum Role {
@@ -170,28 +173,4 @@ impl Meeting {
         }
         None
     }
-}
-
-/// Start-up for ranks that have met over TCP.
-pub struct TcpStartup(Mutex<Option<Met>>);
-
-impl TcpStartup {
-    /// It connects once.
-    pub fn new(met: Met) -> Self {
-        Self(Mutex::new(Some(met)))
-    }
-}
-
-impl TransportStartup for TcpStartup {
-    fn connect(&self) -> Work<'_, Box<dyn Transport>> {
-        Box::pin(async {
-            let met = lock(&self.0).take().expect("a start-up connects once");
-            let mesh = Mesh::new(met.listener.into_inner(), met.rank, met.key, met.addresses)
-                .map_err(|error| refused("watch sockets", &error))?;
-            Ok(Box::new(MeshTransport::new(mesh.clone(), Tcp::connector(mesh))) as _)
-        })
-    }
-
-    // The links tell, or the lack of a listener.
-    fn abandon(&self, _: &Error) {}
 }

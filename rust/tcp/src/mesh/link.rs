@@ -146,15 +146,19 @@ impl Link {
         }
     }
 
-    /// Whether it has ended because the other host no longer answered.
-    pub fn is_cut(&self) -> bool {
+    /// Whether it has ended, or was never made, because the other host did not answer.
+    pub fn is_unanswered(&self) -> bool {
         use io::ErrorKind::{HostUnreachable, NetworkUnreachable, TimedOut};
         let reason = self.broken.as_ref().map(|(_, reason)| reason.kind());
-        self.was_reached
-            && matches!(
-                reason,
-                Some(TimedOut | HostUnreachable | NetworkUnreachable)
-            )
+        matches!(
+            reason,
+            Some(TimedOut | HostUnreachable | NetworkUnreachable)
+        )
+    }
+
+    /// The same for one that was made.
+    pub fn is_cut(&self) -> bool {
+        self.was_reached && self.is_unanswered()
     }
 
     /// Completes "rank 3 ...", if the rank is beyond reach.

@@ -22,11 +22,15 @@ use crate::handshake::Key;
 use dialer::Dialer;
 pub use dialer::is_shortage;
 use link::Link;
+pub use liveness::keep_alive;
 pub use mux::{Direction, LEAD, Stream};
 pub use transport::MeshTransport;
 
 /// How long a waiter keeps polling. A nap would add to every round trip that is any longer.
 pub const YIELDING: Duration = Duration::from_millis(5);
+
+/// More segments than a socket holds.
+const LAST_READS: usize = 64;
 
 /// A handle on the links.
 #[derive(Clone)]
@@ -54,6 +58,7 @@ pub struct Links {
     is_parting: bool,
 }
 
+/// The error for a system call on a socket.
 pub fn refused(what: &str, error: &io::Error) -> Error {
     Error::new(
         ErrorKind::Backend,
@@ -184,6 +189,28 @@ impl Links {
             is_active
         });
         adopted.map(|()| !self.active.is_empty())
+    }
+
+    /// Makes no more links. Gives the ranks of hosts that have not answered.
+    pub fn stop_listening(&mut self) -> Vec<usize> {
+        // The end of a link may be behind data.
+        for _ in 0..LAST_READS {
+            if !self.pump().unwrap_or(false) {
+                break;
+            }
+        }
+        self.dialer = None;
+        let cut = self.by_rank.iter().filter(|(_, link)| link.is_unanswered());
+        let hosts: BTreeSet<_> = cut.map(|(&rank, _)| self.addresses[rank].ip()).collect();
+        let ranks = 0..self.addresses.len();
+        ranks
+            .filter(|&it| hosts.contains(&self.addresses[it].ip()))
+            .collect()
+    }
+
+    pub fn hang_up(&mut self) {
+        self.dialer = None;
+        (self.by_rank.values_mut()).for_each(|link| link.end(io::ErrorKind::NotConnected.into()));
     }
 
     /// Completes "rank 3 ...", if a rank that this one has a link to is beyond reach.

@@ -1,6 +1,5 @@
 //! The links as the control plane sees them.
 
-use std::io;
 use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
@@ -109,8 +108,7 @@ impl Transport for MeshTransport {
         {
             thread::sleep(started.elapsed().min(PARTING_NAP) / 4);
         }
-        links.dialer = None;
-        (links.by_rank.values_mut()).for_each(|link| link.end(io::ErrorKind::NotConnected.into()));
+        links.hang_up();
         true
     }
 

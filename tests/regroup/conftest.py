@@ -1,0 +1,3 @@
+from cluster.conftest import cluster  # noqa: F401
+from faults.conftest import pytest_generate_tests, ranks  # noqa: F401
+from launch.processes import jobs  # noqa: F401
