@@ -160,6 +160,7 @@ def test_calls_in_flight_fail_and_cost_no_exit_status(ranks):
             kill()
         kept, *dropped = [alcoll.allreduce(np.ones(9), async_op=True) for _ in range(3)]
         entering(rank)
+        wait_for("fault")
         assert alcoll.regroup().lost == [1]
         del dropped
         with raises(alcoll.PeerError):
