@@ -24,6 +24,10 @@ impl Closing {
         self.is_untidy |= is_untidy;
     }
 
+    pub fn has_begun(&self) -> bool {
+        self.sent != 0
+    }
+
     /// For a rank that has left. Tells whether it is through.
     pub fn advance(&mut self, membership: &mut Membership, links: &mut Links) -> bool {
         if self.sent == 0 && !membership.has_all_goodbyes() {

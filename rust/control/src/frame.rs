@@ -28,6 +28,8 @@ pub enum Kind {
     LetGo,
     /// A round of the closing, with whether any rank has left an operation unfinished.
     Closing,
+    /// What ranks are blocked in, on the world.
+    Bulletins,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -70,7 +72,7 @@ pub fn take<const N: usize>(bytes: &mut &[u8]) -> Result<[u8; N], Garbled> {
 /// Takes the first frame off `bytes`, if all of it is there.
 pub fn read<'a>(bytes: &mut &'a [u8]) -> Result<Option<(Head, &'a [u8])>, Garbled> {
     use Kind::*;
-    const KINDS: [Kind; 9] = [
+    const KINDS: [Kind; 10] = [
         Step,
         Message,
         Announcement,
@@ -80,6 +82,7 @@ pub fn read<'a>(bytes: &mut &'a [u8]) -> Result<Option<(Head, &'a [u8])>, Garble
         Failure,
         LetGo,
         Closing,
+        Bulletins,
     ];
     let mut rest = *bytes;
     if rest.len() < HEAD {

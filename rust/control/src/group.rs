@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use alcoll_core::{Envelope, Error, lost, name_members};
 
+use crate::bulletins::Board;
 use crate::closing::Closing;
 use crate::collectives::Collectives;
 use crate::frame::{Garbled, Head, Kind};
@@ -16,6 +17,8 @@ pub struct Group {
     pub membership: Membership,
     pub matcher: Matcher,
     pub closing: Closing,
+    /// Used in the world only.
+    pub board: Board,
     /// What has come for each round of an agreement. A round has one sender, so these are in order.
     pub steps: Vec<VecDeque<(u64, Vec<u8>)>>,
     /// Collectives that have ended, which all ranks count alike.
@@ -42,6 +45,7 @@ impl Group {
             membership,
             matcher: Matcher::default(),
             closing: Closing::default(),
+            board: Board::default(),
             finished: 0,
             unfinished: 0,
             rejection: None,
@@ -75,6 +79,7 @@ impl Group {
                 self.steps[round].push_back((head.number, body.to_vec()))
             }
             Kind::Closing => self.closing.hear(distance()?, head.number != 0),
+            Kind::Bulletins => self.board.hear(head.sender, size, body)?,
             Kind::Message | Kind::Announcement => {
                 let (envelope, data) = Envelope::from_bytes(body).ok_or(Garbled)?;
                 let inline = (head.kind == Kind::Message).then(|| data.to_vec());

@@ -6,6 +6,7 @@
 //! | What is the result of a call so small that its data came along? | `inline` |
 //! | Who is late, has left or is lost? | `membership` |
 //! | Which receive takes this message? | `matcher` |
+//! | What do blocked ranks wait for? | `bulletins` |
 //! | Is anything of a closed communicator still on its way? | `closing` |
 //!
 //! It runs over a [`Transport`], which carries bytes between two ranks, and hands calls that are
@@ -14,6 +15,7 @@
 
 mod agreement;
 mod backend;
+mod bulletins;
 mod closing;
 mod collectives;
 mod frame;

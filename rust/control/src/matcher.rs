@@ -197,6 +197,12 @@ impl Matcher {
         (self.sources.get(&from)).is_some_and(|source| source.unexpected.first(tag).is_some())
     }
 
+    /// Whether the next body from a rank is beyond the budget.
+    pub fn has_no_room_for(&self, from: usize) -> bool {
+        let next = self.sources.get(&from).and_then(|it| it.announced.front());
+        next.is_some_and(|len| self.fetched_bytes + len > UNASKED_BYTES)
+    }
+
     /// The messages that are here, with their senders.
     pub fn unreceived(&self) -> impl Iterator<Item = (usize, Envelope)> {
         (self.sources.iter()).flat_map(|(&from, source)| {

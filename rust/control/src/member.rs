@@ -5,7 +5,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use alcoll_core::{
-    Error, ErrorKind, PeerStatus, Peers, PollContext, Result, Scope, bail, lock, name_members, poll,
+    Audience, Bulletin, Error, ErrorKind, PeerStatus, Peers, PollContext, Result, Scope, bail,
+    lock, name_members, poll,
 };
 
 use crate::collectives::Collectives;
@@ -269,6 +270,15 @@ impl Peers for Member {
                 || links.loss(self.world_ranks[rank]).is_some())
         });
         known.unwrap_or(false)
+    }
+
+    fn post(&self, own: Bulletin, audience: &Audience) {
+        lock(&self.plane.state).post(&own, audience);
+    }
+
+    fn bulletins(&self, is_new: &dyn Fn(usize, u64) -> bool) -> Vec<Bulletin> {
+        let news = self.pumped(|state| Ok(state.group(WORLD).0.board.read(is_new)));
+        news.unwrap_or_default()
     }
 }
 

@@ -208,7 +208,7 @@ impl Membership {
                 };
                 self.note(links, rank, departure);
             }
-            Kind::Step | Kind::Watch | Kind::Closing => (),
+            Kind::Step | Kind::Watch | Kind::Closing | Kind::Bulletins => (),
         }
         self.say_goodbye(links, head.sender);
         Ok(())

@@ -226,6 +226,10 @@ impl Messages for Messenger {
         list.unwrap_or_default()
     }
 
+    fn has_no_room_for(&self, from: usize) -> bool {
+        (self.member).with(|group, _| group.matcher.has_no_room_for(from))
+    }
+
     fn relieve(&self) -> bool {
         let is_busy = self.member.pumped(|state| {
             let (group, _) = state.group(self.member.id);

@@ -1,11 +1,11 @@
 //! One rank's end of the transport, which all groups of its world share.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Mutex;
 
-use alcoll_core::{Error, PeerStatus, Process, Result, lock};
+use alcoll_core::{Audience, Bulletin, Error, PeerStatus, Process, Result, lock};
 
-use crate::frame::{self, Head};
+use crate::frame::{self, Head, Kind};
 use crate::group::Group;
 use crate::transport::{Lingering, Links, Transport, TransportProperties};
 
@@ -166,6 +166,26 @@ impl State {
         let world = self.groups[&WORLD].membership.status(in_world);
         let (Group { membership, .. }, links) = self.group(id);
         (membership.status(rank)).or_else(|| Some(membership.lose(links, rank, &what, world)))
+    }
+
+    /// See [`Peers::post`](alcoll_core::Peers::post).
+    pub fn post(&mut self, own: &Bulletin, audience: &Audience) {
+        let is_busy = |&(&id, group): &(_, &Group)| id == WORLD || group.unfinished > 0;
+        let mut neighbours = BTreeSet::new();
+        for (_, Group { membership, .. }) in self.groups.iter().filter(is_busy) {
+            let ranks = membership.neighbours().into_iter();
+            neighbours.extend(ranks.map(|rank| membership.world_ranks[rank]));
+        }
+        let (world, links) = self.group(WORLD);
+        if world.closing.has_begun() {
+            return;
+        }
+        for (to, body) in world.board.post(own, audience, neighbours) {
+            // The closing counts on nothing coming after a goodbye.
+            world.closing.is_untidy |= world.membership.departure.is_some();
+            (world.membership).send(links, to, Kind::Bulletins, 0, &[&body]);
+            world.membership.say_goodbye(links, to);
+        }
     }
 
     /// Once this rank has left the world, tells all that could take the end of its links for a death.

@@ -23,6 +23,8 @@ pub enum ErrorKind {
     PeerInterrupted,
     /// A rank did not arrive in time.
     Timeout,
+    /// Ranks are blocked on each other.
+    Deadlock,
     /// The backend or the operating system refused.
     Backend,
     /// The communicator was closed, interrupted, or inherited through `fork`.
@@ -33,11 +35,12 @@ pub enum ErrorKind {
 
 impl ErrorKind {
     /// The kinds that [`Error::relayed_by`] gives, for a backend to number.
-    pub const RELAYED: [Self; 4] = [
+    pub const RELAYED: [Self; 5] = [
         Self::Peer,
         Self::PeerInterrupted,
         Self::Timeout,
         Self::Mismatch,
+        Self::Deadlock,
     ];
 }
 
@@ -77,6 +80,7 @@ impl Error {
         let who = name_members(&[rank], world_ranks);
         match self.kind() {
             ErrorKind::Peer | ErrorKind::PeerInterrupted | ErrorKind::Mismatch => self.clone(),
+            ErrorKind::Deadlock => self.clone(),
             ErrorKind::Timeout if self.message().contains(" gave up first: ") => self.clone(),
             ErrorKind::Timeout => {
                 Self::new(ErrorKind::Timeout, format!("{who} gave up first: {self}"))

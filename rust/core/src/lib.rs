@@ -6,6 +6,7 @@
 mod backend;
 mod call;
 mod communicator;
+mod deadlock;
 mod engine;
 mod error;
 mod lower;
@@ -13,6 +14,7 @@ mod memory;
 pub mod poll;
 mod process;
 mod settings;
+mod stall;
 mod tensor;
 
 pub use alcoll_kernels::copy::{BEYOND_CACHE, Stores};
@@ -22,8 +24,11 @@ pub use call::{
     Algorithm, Call, CallSignature, Extras, Kind, NOTE_LIMIT, Received, Staging, TAG_LIMIT,
     Tensors, check_overlaps, mix_text, share,
 };
-pub use communicator::{Communicator, HostPhase, Outcome, Prepared, Request, Task, World};
+pub use communicator::{
+    Census, Communicator, HostPhase, Outcome, Prepared, Request, Task, Waiting, World, set_census,
+};
 pub use engine::lane::{Lane, Ticket};
+pub use engine::waiters::Thread;
 pub use engine::{Interrupt, Observer, Waited};
 pub use error::{Error, ErrorKind, Result, name_members, name_ranks, panic_text};
 pub use lower::{Counts, Endpoint, Schedules, bytes_of};
@@ -33,6 +38,7 @@ pub use process::{
     Level, Process, Stopwatch, Unshared, cpu_quota, lock, log, lost, quarantine, random, spare,
 };
 pub use settings::{Settings, link_timeout, timeout_from_seconds};
+pub use stall::Stall;
 pub use tensor::{Device, Element, Encoding, Layout, Shape, Tensor};
 
 /// The most ranks on one host.

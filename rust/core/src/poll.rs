@@ -6,9 +6,10 @@
 use std::cell::{Cell, RefCell};
 use std::future::{Future, poll_fn};
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Context, Poll, RawWaker, RawWakerVTable, Waker};
 
-use crate::Result;
+use crate::{Result, Stall};
 
 /// Steppable work. One poll never blocks and does a bounded amount; dropping it stops it.
 pub type Work<'a, T = ()> = Pin<Box<dyn Future<Output = Result<T>> + Send + 'a>>;
@@ -21,6 +22,7 @@ pub struct PollContext {
     unsignalled: Cell<bool>,
     awaited: RefCell<Vec<usize>>,
     obstacle: Cell<Option<&'static str>>,
+    pub(crate) stall: Cell<Option<Arc<Stall>>>,
 }
 
 static CARRIER: RawWakerVTable = RawWakerVTable::new(
@@ -89,6 +91,11 @@ impl PollContext {
         ranks.sort_unstable();
         ranks.dedup();
         ranks
+    }
+
+    /// After an audit: the call, if it has stood still for seconds and only other ranks can end it.
+    pub fn take_stall(&self) -> Option<Arc<Stall>> {
+        self.stall.take()
     }
 
     /// Polls `work` once.

@@ -42,7 +42,7 @@ fn plain(tag: u64, data: &Buffer) -> Envelope {
     Envelope {
         tag,
         bytes: data.len() as u64,
-        shape_hash: !0,
+        shape_hash: Envelope::PLAIN,
         ..Envelope::default()
     }
 }

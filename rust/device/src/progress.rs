@@ -3,7 +3,7 @@
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicUsize, Ordering::SeqCst};
 
-use alcoll_core::{Error, Result};
+use alcoll_core::{Error, Interrupt, Result};
 use smallvec::SmallVec;
 
 use crate::driver::Flag;
@@ -77,6 +77,24 @@ impl Progress {
     /// Whether the other ranks are known to have made the matching calls. A send needs none.
     pub fn is_matched(&self) -> bool {
         self.unmatched.load(SeqCst) == 0
+    }
+
+    /// Runs a `wait` that cannot end well before the call is matched. Until then its thread counts as
+    /// blocked in the host phases, so that a deadlock is found.
+    pub fn until_matched<T>(
+        &self,
+        interrupt: Interrupt<'_>,
+        wait: impl FnOnce(Interrupt<'_>) -> T,
+    ) -> T {
+        let Some(phases) = self.phases.get().filter(|it| !it.is_empty()) else {
+            return wait(interrupt);
+        };
+        let mut waiting = phases[0].waiting();
+        wait(&mut || {
+            let stalls = phases.iter().filter_map(alcoll_core::Request::stall);
+            waiting.tick(stalls.filter(|_| !self.is_matched()));
+            interrupt()
+        })
     }
 
     /// How the host phases have ended.

@@ -95,7 +95,12 @@ impl Request {
         // Nothing is queued behind a receive that may yet turn out not to fit.
         let can_join = || self.progress.stage() != Stage::Pending && self.progress.is_matched();
         let is_there = || Ok((!wholly && can_join()) || self.is_done());
-        poll_until(limit, interrupt, is_there).unwrap_or(Waited::Done)
+        let wait = |interrupt: Interrupt<'_>| poll_until(limit, interrupt, is_there);
+        let waited = match limit {
+            None => self.progress.until_matched(interrupt, wait),
+            Some(_) => wait(interrupt),
+        };
+        waited.unwrap_or(Waited::Done)
     }
 
     /// The ranks that a host phase was last seen waiting for.

@@ -48,6 +48,7 @@ pub fn guard(body: impl FnOnce() -> Result<()>) -> Result<(), String> {
             ErrorKind::Mismatch => "alcoll.MismatchError",
             ErrorKind::Peer | ErrorKind::PeerInterrupted => "alcoll.PeerError",
             ErrorKind::Timeout => "alcoll.CollectiveTimeout",
+            ErrorKind::Deadlock => "alcoll.DeadlockError",
             ErrorKind::Backend => "alcoll.BackendError",
             ErrorKind::Unusable | ErrorKind::Regroup => "alcoll.Error",
         };

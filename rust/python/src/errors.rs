@@ -19,6 +19,7 @@ exceptions! {
     MismatchError(Error): "Ranks disagree on a call. No data was changed.",
     PeerError(Error): "A rank that the call needs is gone.",
     CollectiveTimeout(Error): "A rank did not arrive in time.",
+    DeadlockError(CollectiveTimeout): "Ranks are blocked on each other.",
     BackendError(Error): "The backend or the system refused.",
     RegroupError(Error): "This rank cannot go on with the survivors.",
 }
@@ -40,6 +41,7 @@ pub fn raise(error: alcoll_core::Error) -> PyErr {
         ErrorKind::Memory => PyMemoryError::new_err(message),
         ErrorKind::Mismatch => MismatchError::new_err(message),
         ErrorKind::Timeout => CollectiveTimeout::new_err(message),
+        ErrorKind::Deadlock => DeadlockError::new_err(message),
         ErrorKind::Backend => BackendError::new_err(message),
         ErrorKind::Regroup => RegroupError::new_err(message),
         ErrorKind::Unusable => Error::new_err(message),

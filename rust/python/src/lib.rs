@@ -3,6 +3,7 @@
 mod arguments;
 mod c10d;
 mod call;
+mod census;
 mod cli;
 mod device;
 mod dict;
@@ -34,7 +35,10 @@ mod _native {
         cli::tuning::{job_settings, local_cpus, mpirun_settings, rank_setup},
         cli::{plan_job, run_job, start_watchdog},
         device::{DeviceGroup, order_streams, side_stream, sycl_device},
-        errors::{BackendError, CollectiveTimeout, Error, MismatchError, PeerError, RegroupError},
+        errors::{
+            BackendError, CollectiveTimeout, DeadlockError, Error, MismatchError, PeerError,
+            RegroupError,
+        },
         graph::{describe, next_call, tensorflow_register, xla_handler, xla_register},
         handle::Handle,
         intake::nesting::{flatten, unflatten},
@@ -59,6 +63,7 @@ mod _native {
         call::register(module)?;
         let hook = wrap_pyfunction!(session::at_exit, module)?;
         let atexit = module.py().import("atexit")?;
-        atexit.call_method1("register", (hook,)).map(drop)
+        atexit.call_method1("register", (hook,))?;
+        census::install(module)
     }
 }

@@ -37,7 +37,10 @@ impl Options {
 }
 
 pub struct Job {
-    options: Options,
+    pub options: Options,
+    /// In place of [`AUDIT_TICKS`] and [`MOST_TICKS`].
+    pub audit_ticks: usize,
+    pub patience: usize,
     pub network: Arc<Mutex<Network>>,
     /// Each host's own, by its first rank.
     hosts: Arc<Mutex<HashMap<usize, Arc<Mutex<Network>>>>>,
@@ -75,6 +78,8 @@ impl Job {
         let Options { size, seed, .. } = options;
         let mut job = Self {
             options,
+            audit_ticks: AUDIT_TICKS,
+            patience: MOST_TICKS,
             network: Network::new(size, seed, options.lingers),
             hosts: Arc::default(),
             fabric: Arc::default(),
@@ -131,8 +136,9 @@ impl Job {
         lock(&self.hosts)
             .values()
             .for_each(|host| lock(host).tick = tick);
-        let is_audited =
-            |rank: usize| (tick + rank).is_multiple_of(AUDIT_TICKS) && !self.options.has_no_audits;
+        let is_audited = |rank: usize| {
+            (tick + rank).is_multiple_of(self.audit_ticks) && !self.options.has_no_audits
+        };
         let audited: Vec<_> = (0..size).filter(|&rank| is_audited(rank)).collect();
         order.into_iter().for_each(|rank| self.poll(rank, false));
         audited.into_iter().for_each(|rank| self.poll(rank, true));
@@ -178,7 +184,7 @@ impl Job {
 
     pub fn run_until(&mut self, is_over: impl Fn(&Self) -> bool) {
         let Options { size, seed, .. } = self.options;
-        let limit = lock(&self.network).tick + MOST_TICKS;
+        let limit = lock(&self.network).tick + self.patience;
         while !is_over(self) {
             let running = || (0..size).filter(|&rank| self.running[rank].is_some());
             assert!(

@@ -8,5 +8,6 @@ mod network;
 
 mod agreement;
 mod costs;
+mod deadlocks;
 mod faults;
 mod messages;

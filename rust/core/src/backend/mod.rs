@@ -145,6 +145,41 @@ pub trait Peers: Send + Sync {
 
     /// Whether another rank has [let go](Self::let_go) of that much, has left in good order, or is dead.
     fn has_let_go(&self, rank: usize, scope: Scope) -> bool;
+
+    /// On the world, ten times a second while this rank is blocked and once afterwards: makes its
+    /// bulletin known to the ranks that are blocked too. It also works after [`Backend::leave`].
+    fn post(&self, _own: Bulletin, _audience: &Audience) {}
+
+    /// The latest bulletins that have come, of those whose rank and version pass `is_new`.
+    fn bulletins(&self, _is_new: &dyn Fn(usize, u64) -> bool) -> Vec<Bulletin> {
+        Vec::new()
+    }
+}
+
+/// What a rank says about the calls that it is blocked in.
+#[derive(Clone)]
+pub struct Bulletin {
+    /// Its number in the world.
+    pub rank: usize,
+    /// Above 0, and greater whenever the bytes change.
+    pub version: u64,
+    /// None for a rank that is not blocked.
+    pub bytes: Arc<[u8]>,
+}
+
+impl Bulletin {
+    /// The most bytes.
+    pub const LIMIT: usize = 16 << 10;
+}
+
+/// Who must get a [`Bulletin`], for a backend on which not all see everything.
+#[derive(Default)]
+pub struct Audience {
+    /// The ranks that this one's messages wait for. Their bulletins count only if they come directly,
+    /// which shows that the link is not what holds up the message.
+    pub partners: Vec<usize>,
+    /// Whether to pass on other ranks' bulletins.
+    pub relays: bool,
 }
 
 /// How much a rank [lets go](Peers::let_go) of. The larger includes the smaller.
@@ -220,6 +255,9 @@ pub struct Envelope {
 }
 
 impl Envelope {
+    /// The shape hash of data that follows a call's own message, or belongs to no call.
+    pub const PLAIN: u64 = !0;
+
     /// For a backend that sends it as data.
     pub fn to_bytes(self) -> [u8; 64] {
         // SAFETY: it is eight little-endian words, with no padding.
@@ -267,6 +305,11 @@ pub trait Messages: Send + Sync {
     /// Called when this process has nothing better to do: takes in messages that no receive has
     /// asked for yet, so that their senders can go on. Tells whether anything moved.
     fn relieve(&self) -> bool;
+
+    /// Whether the next message from a rank is too large to be taken in without its receive.
+    fn has_no_room_for(&self, _from: usize) -> bool {
+        false
+    }
 }
 
 /// How long to keep a core while blocked, before sleeping.

@@ -13,6 +13,11 @@ impl Envelope {
         self.tag < TAG_LIMIT && self.shape_hash != CallSignature::REJECTED
     }
 
+    /// Whether it is the one envelope that each send of a user's has, even a refused one.
+    pub(super) fn stands_for_send(&self) -> bool {
+        self.tag < TAG_LIMIT && self.shape_hash != Self::PLAIN
+    }
+
     /// The report of a message that nobody has received.
     pub fn unreceived(&self, sender: &str, receiver: &str) -> String {
         format!(

@@ -1,5 +1,6 @@
 //! A group of ranks, and what a failure does to it.
 
+mod blocked;
 mod history;
 mod leaving;
 mod split;
@@ -8,6 +9,7 @@ mod submit;
 mod task;
 mod world;
 
+pub use blocked::{Census, Waiting, set_census};
 pub use submit::{HostPhase, Prepared};
 pub use task::{Request, Task};
 pub use world::World;
@@ -18,7 +20,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use crate::communicator::history::History;
-use crate::engine::lane::Lanes;
+use crate::engine::lane::{Lanes, Tally};
 use crate::engine::{self, Client};
 use crate::{
     Backend, Error, ErrorKind, Received, Reserve, Result, Schedules, bail, lock, name_members,
@@ -51,6 +53,8 @@ pub enum Outcome {
 /// Ranks that call collectives together. Dropping it leaves the group once its calls have ended.
 pub struct Communicator {
     engine: Arc<Engine>,
+    /// The same on all its ranks, and on no other communicator of the job.
+    id: u64,
     pub(crate) name: String,
     backend: Box<dyn Backend>,
     schedules: &'static dyn Schedules,
@@ -60,6 +64,7 @@ pub struct Communicator {
     /// Whether some ranks of the world are not in it.
     is_partial: bool,
     pub(crate) lanes: Lanes,
+    tallies: Box<[Tally]>,
     /// A timeout that counts in place of the job's.
     own_timeout: Mutex<Option<Duration>>,
     history: History,
@@ -79,7 +84,7 @@ impl Communicator {
     fn new(
         engine: Arc<Engine>,
         schedules: &'static dyn Schedules,
-        name: String,
+        (id, name): (u64, String),
         backend: Box<dyn Backend>,
         rank: usize,
         world_ranks: Vec<usize>,
@@ -87,7 +92,9 @@ impl Communicator {
         let (lanes, history, cause, failure, told, has_gone_on, attachment) = Default::default();
         let communicator = Arc::new(Self {
             is_partial: world_ranks.len() < *engine.size.get_or_init(|| world_ranks.len()),
+            tallies: world_ranks.iter().map(|_| Tally::default()).collect(),
             engine,
+            id,
             name,
             backend,
             schedules,

@@ -1,7 +1,9 @@
 //! Makes new communicators from the ranks of an existing one.
 
 use crate::lower::Endpoint;
-use crate::{Buffer, CallSignature, Communicator, Kind, Outcome, Receiver, Result, Sends, split};
+use crate::{
+    Buffer, CallSignature, Communicator, Kind, Outcome, Receiver, Result, Sends, mix_text, split,
+};
 
 /// The colour and key of each rank that gave a colour.
 struct Choices(Vec<Option<(i64, i64)>>);
@@ -51,7 +53,7 @@ pub(crate) async fn run(
     Ok(Outcome::Communicator(Communicator::new(
         parent.engine.clone(),
         parent.schedules,
-        name,
+        (mix_text(parent.id, &label), name),
         backend,
         rank,
         members

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::Job;
+use crate::call::signature::mix;
 use crate::engine::watch::{Subject, Watch};
 use crate::{Communicator, Outcome, PeerStatus, Result, Task, bail, mix_text, split};
 
@@ -84,7 +85,7 @@ impl Communicator {
             let made = Self::new(
                 engine,
                 parent.schedules,
-                name,
+                (mix(parent.id, serial), name),
                 backend,
                 rank,
                 world_ranks.collect(),

@@ -2,12 +2,13 @@
 
 use super::{Communicator, Job, RESTART, split};
 use crate::Staging;
-use crate::call::signature::Summary;
+use crate::call::signature::{Summary, excerpt};
 use crate::engine::lane::Ticket;
 use crate::engine::this_thread;
 use crate::engine::watch::{Subject, Watch};
 use crate::lower::{self, Endpoint, whole};
 use crate::process::is_logged;
+use crate::stall::{Need, Stall};
 use crate::tensor::strided::Direction;
 use crate::{
     Call, CallSignature, Device, Error, ErrorKind, Kind, Level, Outcome, PollContext, Result, Task,
@@ -20,6 +21,9 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::Poll;
 use std::time::Duration;
+
+/// The most bytes of a call and its communicator in the error of a deadlock.
+const STALL_TEXT: usize = 400;
 
 /// The host's part in a call whose data lies elsewhere. It runs in the call's turn.
 pub trait HostPhase: Send + Sync {
@@ -117,12 +121,21 @@ impl Communicator {
         let is_owed = prepared.phase.is_none()
             && prepared.rejection.is_none()
             && !matches!(kind, Kind::Recv { .. });
+        let is_own = (prepared.phase.as_ref()).is_none_or(|phase| phase.side_lane().is_none());
+        if let (Kind::Send { to, .. }, true) = (kind, is_own) {
+            self.tallies[to].note_send();
+        }
         if this_thread() != self.engine.starter && !kind.is_message() {
             self.has_other_callers.store(true, Relaxed);
         }
         let communicator = self.clone();
         let work = Box::pin(async move {
             let result = communicator.run(&prepared, &ticket).await;
+            if let (Kind::Recv { from, .. }, true) = (kind, is_own)
+                && result.as_ref().err().is_none_or(Error::is_harmless)
+            {
+                communicator.tallies[from].note_receipt();
+            }
             drop(ticket);
             result
         });
@@ -244,7 +257,8 @@ impl Communicator {
                 if let Some(failure) = self.failure.get() {
                     return Poll::Ready(Err(failure.clone()));
                 }
-                let poll = watch.poll(work.as_mut(), context, &*self.engine, &(self, &signature));
+                let subject = Running(self, &signature, phase.as_deref());
+                let poll = watch.poll(work.as_mut(), context, &*self.engine, &subject);
                 poll.map_err(|error| self.judge(error, &signature, phase.is_some()))
             })
             .await
@@ -287,7 +301,7 @@ impl Communicator {
             format!(
                 "{error}\nRank {} needed it {}.",
                 self.rank,
-                (self, signature).activity()
+                Running(self, signature, None).activity()
             ),
         )
     }
@@ -308,7 +322,14 @@ fn with_damage(error: Error, signature: &CallSignature<'_>, has_begun: bool) -> 
     }
 }
 
-impl Subject for (&Communicator, &CallSignature<'_>) {
+/// A call in its turn, with its host phase.
+struct Running<'a>(
+    &'a Communicator,
+    &'a CallSignature<'a>,
+    Option<&'a dyn HostPhase>,
+);
+
+impl Subject for Running<'_> {
     fn rank(&self) -> usize {
         self.0.rank
     }
@@ -322,7 +343,7 @@ impl Subject for (&Communicator, &CallSignature<'_>) {
     }
 
     fn activity(&self) -> String {
-        let (communicator, signature) = self;
+        let Self(communicator, signature, _) = self;
         let call = signature.rejection.map_or_else(
             || signature.call.describe_briefly(),
             |_| "a rejected call".to_owned(),
@@ -344,5 +365,28 @@ impl Subject for (&Communicator, &CallSignature<'_>) {
             lines.push_str("On a GPU, a collective waits for every rank to make it, even with async_op=True.\n");
         }
         lines
+    }
+
+    fn stall(&self) -> Option<Stall> {
+        let &Self(communicator, CallSignature { call, sequence, .. }, phase) = self;
+        // Where calls are not compared, only these are sure to wait for every rank.
+        let needs_all = communicator.backend.properties().compares
+            || call.kind.is_exchange()
+            || phase.is_none()
+                && match call.kind {
+                    Kind::Allreduce { .. } => call.bytes() > 0,
+                    kind => matches!(kind, Kind::Barrier | Kind::Split { .. } | Kind::Dup),
+                };
+        let need = match call.kind {
+            _ if phase.is_some_and(|phase| phase.side_lane().is_some()) => return None,
+            Kind::Recv { from, tag } => Need::Message { from, tag },
+            Kind::Send { to, .. } => phase.is_none().then_some(Need::Room { to })?,
+            _ => needs_all.then_some(Need::Collective(*sequence))?,
+        };
+        Some(Stall {
+            communicator: communicator.id,
+            need,
+            text: excerpt(self.activity().trim_start_matches("in "), 0, STALL_TEXT),
+        })
     }
 }

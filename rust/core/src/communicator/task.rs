@@ -4,10 +4,10 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use super::{Engine, Job, Slot};
+use super::{Engine, Job, Slot, Waiting};
 use crate::lost::Excuse;
 use crate::{
-    Communicator, Error, ErrorKind, Interrupt, Outcome, PollContext, Result, Waited, lock,
+    Communicator, Error, ErrorKind, Interrupt, Outcome, PollContext, Result, Stall, Waited, lock,
 };
 
 /// A submitted call. It must be finished or detached, since later calls wait for it.
@@ -88,13 +88,22 @@ impl Task<'_> {
     }
 }
 
+/// Waits with no limit until the call has ended.
+fn block(engine: &Engine, slot: &Slot, interrupt: Interrupt<'_>) -> Waited {
+    let mut waiting = Waiting::new(engine);
+    engine.wait(slot, None, &mut || {
+        waiting.tick(slot.stall());
+        interrupt()
+    })
+}
+
 fn complete(
     communicator: &Communicator,
     slot: &Arc<Slot>,
     interrupt: Interrupt<'_>,
 ) -> Result<Outcome> {
     let engine = &communicator.engine;
-    if engine.wait(slot, None, interrupt) == Waited::Interrupted
+    if block(engine, slot, interrupt) == Waited::Interrupted
         && engine.process.is_current()
         && !slot.is_done()
     {
@@ -126,7 +135,20 @@ impl Request {
 
     /// Waits, helping all calls along. However the wait ends, the call goes on.
     pub fn wait(&self, limit: Option<Duration>, interrupt: Interrupt<'_>) -> Waited {
-        self.engine.wait(&self.slot, limit, interrupt)
+        match limit {
+            None => block(&self.engine, &self.slot, interrupt),
+            Some(_) => self.engine.wait(&self.slot, limit, interrupt),
+        }
+    }
+
+    /// Begins a wait for it in which the caller does not advance it.
+    pub fn waiting(&self) -> Waiting<'_> {
+        Waiting::new(&self.engine)
+    }
+
+    /// The call, or the one ahead of it in its lane, if that has stood still for seconds.
+    pub fn stall(&self) -> Option<Arc<Stall>> {
+        self.slot.stall()
     }
 
     /// Like [`wait`](Self::wait), but also ends once the call has brought about `enough`.

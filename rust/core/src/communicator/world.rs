@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use super::blocked::{WORLD, Waiting};
 use super::{Engine, Job, task};
 use crate::engine::queue::TICK;
 use crate::engine::trace::Trace;
@@ -13,6 +14,9 @@ use crate::{
     Backend, Communicator, Doorbell, Error, ErrorKind, Failed, Interrupt, Level, Observer, Outcome,
     Result, Schedules, Settings, Startup, Waited, log,
 };
+
+/// How many of its calls a rank that is shutting down reports as awaited.
+const MOST_AWAITED: usize = 16;
 
 /// All ranks of a job, and the engine that their communicators share.
 pub struct World {
@@ -134,7 +138,7 @@ impl World {
     ) -> Self {
         let doorbell = backend.doorbell();
         engine.set_doorbell(&doorbell);
-        let (name, all) = ("world".to_owned(), (0..size).collect());
+        let (name, all) = ((WORLD, "world".to_owned()), (0..size).collect());
         Self {
             communicator: Communicator::new(engine, schedules, name, backend, rank, all),
             _doorbell: doorbell,
@@ -194,7 +198,9 @@ impl World {
     fn await_owed(&self, interrupt: Interrupt<'_>) {
         let engine = &self.communicator.engine;
         let is_settled = || !engine.queue.has_owed();
+        let mut waiting = Waiting::new(engine);
         while engine.wait_until(is_settled, Some(TICK), interrupt) == Waited::Expired {
+            waiting.tick(engine.queue.owed_stalls().into_iter().take(MOST_AWAITED));
             let all = engine.communicators();
             for communicator in all.iter().filter(|it| it.failure().is_none()) {
                 if communicator.lanes.is_owing() {

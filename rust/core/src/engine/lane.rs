@@ -55,6 +55,32 @@ impl Drop for Ticket {
     }
 }
 
+/// How many sends to one rank have been made, and how many receives from it have taken a message.
+/// Lanes cannot tell, since idle ones are forgotten.
+#[derive(Default)]
+pub(crate) struct Tally {
+    sent: AtomicU64,
+    received: AtomicU64,
+}
+
+impl Tally {
+    pub fn note_send(&self) {
+        self.sent.fetch_add(1, Ordering::SeqCst);
+    }
+
+    pub fn note_receipt(&self) {
+        self.received.fetch_add(1, Ordering::SeqCst);
+    }
+
+    pub fn sent(&self) -> u64 {
+        self.sent.load(Ordering::SeqCst)
+    }
+
+    pub fn received(&self) -> u64 {
+        self.received.load(Ordering::SeqCst)
+    }
+}
+
 /// A peer, and for receives a tag.
 type Address = (usize, Option<u64>);
 
@@ -77,6 +103,17 @@ impl Lanes {
 
     pub fn collectives_drawn(&self) -> u64 {
         self.collectives.drawn.load(Ordering::Relaxed)
+    }
+
+    pub fn collectives_ended(&self) -> u64 {
+        self.collectives.served.load(Ordering::SeqCst)
+    }
+
+    /// Whether a receive from this rank has yet to end.
+    pub fn is_receiving_from(&self, from: usize) -> bool {
+        (lock(&self.messages).iter()).any(|((peer, tag), lane)| {
+            *peer == from && tag.is_some() && Arc::strong_count(lane) > 1
+        })
     }
 
     /// Whether a collective or a send has yet to end.

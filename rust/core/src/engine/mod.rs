@@ -9,6 +9,7 @@ mod backoff;
 pub(crate) mod lane;
 pub(crate) mod queue;
 pub(crate) mod trace;
+pub(crate) mod waiters;
 pub(crate) mod watch;
 
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed, Ordering::SeqCst};
@@ -20,6 +21,7 @@ use std::time::{Duration, Instant};
 use crate::engine::backoff::Backoff;
 use crate::engine::queue::{Job, Queue, Slot, Sweep, TICK};
 use crate::engine::trace::Trace;
+use crate::engine::waiters::Waiters;
 use crate::lost::Excuse;
 use crate::settings::pin_this_thread;
 use crate::{Doorbell, Error, PollContext, Process, Result, SpinPolicy, Stopwatch, bail, lock};
@@ -80,7 +82,8 @@ pub(crate) struct Engine<C: Client> {
     pub observer: Option<Arc<dyn Observer>>,
     /// Whether a regroup has put another world in this one's place.
     pub is_superseded: AtomicBool,
-    /// The first peer that this process lost, on any communicator.
+    pub stalled: Mutex<Waiters>,
+    /// The first peer that this process lost, or its first deadlock, on any communicator.
     pub first_loss: OnceLock<Error>,
     /// Whether a call has returned a loss to the user.
     pub is_loss_told: AtomicBool,
@@ -111,6 +114,7 @@ impl<C: Client> Engine<C> {
             trace,
             observer: None,
             is_superseded: false.into(),
+            stalled: Mutex::default(),
             first_loss: OnceLock::new(),
             is_loss_told: false.into(),
             told_at: Mutex::default(),

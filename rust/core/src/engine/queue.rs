@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
-use crate::{Error, PollContext, Result, Work, lock};
+use crate::{Error, PollContext, Result, Stall, Work, lock};
 
 /// How often blocked work checks on its peers, its deadline and signals.
 pub(crate) const TICK: Duration = Duration::from_millis(50);
@@ -26,6 +26,8 @@ pub(crate) struct Slot<T> {
     result: Mutex<Option<Result<T>>>,
     /// Whom the job's lane was blocked on at the last audit.
     pub awaited: Mutex<Vec<usize>>,
+    /// The call at the front of its lane, if that stood still then.
+    pub stall: Mutex<Option<Arc<Stall>>>,
     pub is_given_up: AtomicBool,
     /// Whether shutdown gives the job time to finish.
     lingers: bool,
@@ -37,6 +39,7 @@ impl<T> Slot<T> {
             done: result.is_some().into(),
             result: result.into(),
             awaited: Mutex::default(),
+            stall: Mutex::default(),
             is_given_up: false.into(),
             lingers,
         })
@@ -45,6 +48,10 @@ impl<T> Slot<T> {
     /// Once true, the job no longer touches its tensors.
     pub fn is_done(&self) -> bool {
         self.done.load(SeqCst)
+    }
+
+    pub fn stall(&self) -> Option<Arc<Stall>> {
+        lock(&self.stall).clone().filter(|_| !self.is_done())
     }
 
     pub fn take(&self) -> Option<Result<T>> {
@@ -114,6 +121,17 @@ impl<T> Queue<T> {
         self.admit(&mut active);
         let mut entries = active.lanes.values().flatten();
         entries.any(|(_, slot)| slot.is_given_up.load(SeqCst))
+    }
+
+    /// The calls that stand still ahead of those that are owed, or are those.
+    pub fn owed_stalls(&self) -> Vec<Arc<Stall>> {
+        let owed = |jobs: &VecDeque<Entry<T>>| {
+            let (_, slot) = jobs
+                .iter()
+                .find(|(job, slot)| job.is_owed && slot.lingers)?;
+            slot.stall()
+        };
+        lock(&self.active).lanes.values().filter_map(owed).collect()
     }
 
     /// For a non-blocking call that has ended before it was queued.
@@ -187,9 +205,11 @@ impl<T> Queue<T> {
                 self.finish(jobs.pop_front().expect("just polled"), result);
                 sweep.finished = true;
             } else if audit {
-                let awaited = cx.awaited();
-                jobs.iter()
-                    .for_each(|(_, slot)| lock(&slot.awaited).clone_from(&awaited));
+                let (awaited, stall) = (cx.awaited(), cx.take_stall());
+                for (_, slot) in &*jobs {
+                    lock(&slot.awaited).clone_from(&awaited);
+                    lock(&slot.stall).clone_from(&stall);
+                }
             }
             sweep.progressed |= cx.progressed() || sweep.finished;
             sweep.unsignalled |= cx.is_unsignalled();

@@ -3,10 +3,12 @@
 use std::future::Future;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
 use crate::engine::{Client, Engine};
+use crate::stall::{STILL_AUDITS, Stall};
 use crate::{
     Error, ErrorKind, Level, PollContext, Result, Stopwatch, log, name_members, panic_text,
 };
@@ -33,6 +35,11 @@ pub(crate) trait Subject {
 
     /// Lines that help to find out why a rank is late.
     fn hints(&self) -> String;
+
+    /// What other ranks must do before it can end, if that is certain.
+    fn stall(&self) -> Option<Stall> {
+        None
+    }
 }
 
 #[derive(Default)]
@@ -40,6 +47,8 @@ pub(crate) struct Watch {
     /// Runs from the first audit since the call last moved.
     standstill: Option<Stopwatch>,
     warnings: u32,
+    audits: u32,
+    stall: Option<Arc<Stall>>,
 }
 
 impl Watch {
@@ -108,6 +117,11 @@ impl Watch {
             );
             return Err(Error::new(ErrorKind::Timeout, message));
         }
+        self.audits = self.audits.saturating_add(1);
+        if self.audits == STILL_AUDITS {
+            self.stall = subject.stall().map(Arc::new);
+        }
+        cx.stall.set(self.stall.clone());
         let warn_at = WARN_AFTER.saturating_mul(1 << self.warnings.min(30));
         if waited >= warn_at {
             self.warnings += 1;

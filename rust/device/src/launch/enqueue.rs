@@ -28,7 +28,7 @@ impl Launch {
         // In a graph nothing runs yet, and a receive is compared before its request can be joined.
         let is_beside = self.mode != StreamMode::InOrder && peers.peer.is_some();
         if gate.is_none() && !(self.is_capturing && is_beside) {
-            self.wait_for_host(runner, &|| progress.is_matched())?;
+            self.wait_for_match(runner)?;
         }
         if runner.is_some() && peers.peer.is_none() && !self.is_capturing {
             self.follow_deferred(runner)?;

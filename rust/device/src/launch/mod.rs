@@ -178,6 +178,20 @@ impl Launch {
         self.wait(runner, || Ok(is_there()))
     }
 
+    /// Waits until the other ranks have made the matching calls.
+    fn wait_for_match(&self, runner: &mut Runner<'_, '_>) -> Result<()> {
+        let progress = &self.op.progress;
+        let is_matched = || progress.is_matched();
+        if let (Some(caller), Some(phases)) = (&mut *runner, progress.phases.get())
+            && !is_matched()
+            && progress.until_matched(caller.interrupt, |it| phases[0].wait_for(is_matched, it))
+                == Waited::Interrupted
+        {
+            return Err(self.comm.interrupt());
+        }
+        self.wait(runner, || Ok(is_matched()))
+    }
+
     /// Device memory for work on `stream`. A framework's cache comes first, since it may hold all
     /// that the device has.
     fn stand_in(

@@ -112,7 +112,7 @@ impl Launch {
         let (op, order) = (&self.op, &self.op.peers.order);
         if self.mode == StreamMode::InOrder {
             let runner = &mut Some(caller);
-            self.wait_for_host(runner, &|| op.progress.is_matched())?;
+            self.wait_for_match(runner)?;
             return self.wait(runner, || Ok(self.is_placed()));
         }
         // An earlier receive that is not launched has had its time.

@@ -8,6 +8,7 @@ pub mod orphans;
 pub mod tracing;
 
 use std::sync::LazyLock;
+use std::sync::atomic::AtomicUsize;
 
 use alcoll_runtime::Runtime;
 
@@ -15,9 +16,18 @@ use alcoll_runtime::Runtime;
 /// or to a handle's destructor.
 pub static STATE: LazyLock<State> = LazyLock::new(State::default);
 
+/// Keeps threads from asking for the GIL of an interpreter that is ending, which would kill them.
+#[derive(Default)]
+pub struct CensusGate {
+    /// The thread that runs the exit handlers, once it does. It alone may still ask.
+    pub exiting: AtomicUsize,
+    pub inside: AtomicUsize,
+}
+
 #[derive(Default)]
 pub struct State {
     pub runtime: Runtime,
+    pub census: CensusGate,
     held: held::Held,
     orphans: orphans::Orphans,
     tracing: tracing::Tracing,

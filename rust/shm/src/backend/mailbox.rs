@@ -260,12 +260,14 @@ impl Shm {
         Ok(moved)
     }
 
+    fn has_room_for(&self, envelope: &Envelope) -> bool {
+        self.mailbox.buffered_bytes.load(Relaxed) + envelope.bytes as usize <= UNASKED_BYTES
+    }
+
     /// Buffers what `from` has sent, within the budget. Tells whether anything moved.
     fn take_unasked(&self, from: usize) -> bool {
         let channel = &self.mailbox.channels[from];
-        let admit = |envelope: &Envelope| {
-            self.mailbox.buffered_bytes.load(Relaxed) + envelope.bytes as usize <= UNASKED_BYTES
-        };
+        let admit = |envelope: &Envelope| self.has_room_for(envelope);
         let mut backlog = lock(&channel.backlog);
         let free = !channel.receiving.load(SeqCst) && !channel.torn.load(SeqCst);
         // Without the memory to buffer a message, it waits for its receive.
@@ -397,6 +399,17 @@ impl Messages for Shm {
             }
         }
         messages
+    }
+
+    fn has_no_room_for(&self, from: usize) -> bool {
+        let channel = &self.mailbox.channels[from];
+        let backlog = lock(&channel.backlog);
+        let is_free = !channel.receiving.load(SeqCst) && !channel.torn.load(SeqCst);
+        is_free
+            && backlog.arriving.is_none()
+            && self
+                .peek(from)
+                .is_some_and(|next| !self.has_room_for(&next))
     }
 
     fn relieve(&self) -> bool {

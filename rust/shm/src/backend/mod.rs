@@ -8,8 +8,8 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 
 use alcoll_core::{
-    Backend, Buffer, CallSignature, Doorbell, Error, Messages, Op, PeerStatus, Peers, Properties,
-    Receiver, Result, Scope, Sends, Work,
+    Audience, Backend, Buffer, Bulletin, CallSignature, Doorbell, Error, Messages, Op, PeerStatus,
+    Peers, Properties, Receiver, Result, Scope, Sends, Work,
 };
 
 use crate::cores::Fit;
@@ -159,6 +159,23 @@ impl Peers for Shm {
         segment.member(rank).let_go.load(SeqCst) >= scope as u32
             || segment.state(rank) == State::Left
             || !segment.is_locked(rank)
+    }
+
+    fn post(&self, own: Bulletin, _: &Audience) {
+        self.group.segment.bulletin(self.group.rank).write(&own);
+    }
+
+    fn bulletins(&self, is_new: &dyn Fn(usize, u64) -> bool) -> Vec<Bulletin> {
+        let read = |rank| {
+            let record = self.group.segment.bulletin(rank);
+            let (version, bytes) = record.read(|version| is_new(rank, version))?;
+            Some(Bulletin {
+                rank,
+                version,
+                bytes,
+            })
+        };
+        self.group.others().filter_map(read).collect()
     }
 }
 

@@ -1,9 +1,10 @@
 //! One communicator's shared memory: a sealed memfd, and what lies where in it.
 //!
 //! ```text
-//! Header | Member x N | ring Cursors x N x N | area x 2 x N | ring bytes x N x N
+//! Header | Member x N | bulletin x N | ring Cursors x N x N | area x 2 x N | ring bytes x N x N
 //! ```
 
+mod bulletin;
 pub mod roster;
 
 use std::cell::UnsafeCell;
@@ -20,6 +21,7 @@ use rustix::mm::{self, MapFlags, ProtFlags};
 
 use crate::protocol::bell::Bell;
 use crate::protocol::ring::Cursors;
+use bulletin::BulletinRecord;
 use roster::FailureRecord;
 
 /// The size of each of a rank's two staging areas.
@@ -76,6 +78,7 @@ pub struct Member {
 struct Layout {
     size: usize,
     ring: usize,
+    bulletins: usize,
     cursors: usize,
     areas: usize,
     rings: usize,
@@ -85,12 +88,14 @@ struct Layout {
 impl Layout {
     fn new(size: usize) -> Self {
         let ring = RING.min(RINGS / size.next_power_of_two());
-        let cursors = size_of::<Header>() + size * size_of::<Member>();
+        let bulletins = size_of::<Header>() + size * size_of::<Member>();
+        let cursors = bulletins + size * size_of::<BulletinRecord>();
         let areas = (cursors + size * size * size_of::<Cursors>()).next_multiple_of(PAGE);
         let rings = areas + 2 * size * AREA;
         Self {
             size,
             ring,
+            bulletins,
             cursors,
             areas,
             rings,
@@ -238,6 +243,14 @@ impl Segment {
                 .at(size_of::<Header>() + rank * size_of::<Member>())
                 .cast()
         }
+    }
+
+    /// Used in the world's segment only.
+    pub fn bulletin(&self, rank: usize) -> &BulletinRecord {
+        assert!(rank < self.size());
+        let offset = self.layout.bulletins + rank * size_of::<BulletinRecord>();
+        // SAFETY: as for the header.
+        unsafe { &*self.at(offset).cast() }
     }
 
     /// One of the `2 * size` staging areas.

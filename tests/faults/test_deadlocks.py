@@ -1,0 +1,101 @@
+"""Ranks that are blocked on each other raise `DeadlockError` in seconds, and no others do."""
+
+import os
+import threading
+
+import pytest
+from faults.deadlocks import DEADLOCKS, NO_DEADLOCKS, deadlocks, finish_all
+from faults.rank import raises
+
+import alcoll
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(120)]
+
+
+def test_deadlocks_are_named_and_nothing_else_is(ranks):
+    cases = DEADLOCKS | NO_DEADLOCKS
+    finish_all({main.__name__: ranks.start(size, main) for main, size in cases.items()})
+
+
+def test_the_wait_at_the_end_of_the_program(ranks):
+    def main(rank):
+        alcoll.barrier()
+        if rank == 0:
+            alcoll.allreduce(1.0, async_op=True)
+        else:
+            with deadlocks("rank 0: allreduce(", "rank 1: recv("):
+                alcoll.recv(bytearray(1), 0)
+
+    outputs = ranks.run(2, main, statuses={0: 1})
+    assert "never waited for a call of allreduce that failed: deadlock" in outputs[0]
+
+
+@pytest.mark.shm_only
+def test_one_batch_more_with_torch(ranks):
+    def main(rank):
+        import io
+
+        import torch
+        import tqdm
+
+        import alcoll.torch
+
+        torch.set_num_threads(2)
+        model = torch.nn.Linear(300, 300)
+        alcoll.torch.broadcast_parameters(model.state_dict(), root_rank=0)
+        optimizer = alcoll.torch.DistributedOptimizer(torch.optim.SGD(model.parameters(), lr=0.1))
+        data = torch.ones(3 + rank, 300)
+        loader = torch.utils.data.DataLoader(data, num_workers=1, persistent_workers=True)
+        with deadlocks("rank 0: allreduce(float32[], op=avg)", "step 3", "number of batches"):
+            for batch in tqdm.tqdm(loader, file=io.StringIO()):
+                optimizer.zero_grad()
+                loss = model(batch).sum()
+                loss.backward()
+                optimizer.step()
+            alcoll.allreduce(loss.detach(), op="avg")
+        assert threading.active_count() == 3, "tqdm and the loader each have a thread"
+
+    ranks.run(2, main, timeout=90)
+
+
+@pytest.mark.shm_only
+def test_groups_of_torch_distributed(ranks):
+    def main(rank):
+        import torch
+        import torch.distributed as dist
+
+        dist.init_process_group("alcoll", f"file://{os.getcwd()}/store", rank=rank, world_size=2)
+        group, x = dist.new_group(), torch.ones(3)
+        with deadlocks("rank 0: allreduce", "rank 1: broadcast"):
+            if rank == 0:
+                dist.all_reduce(x, group=group)
+            else:
+                dist.broadcast(x, 0, async_op=True).wait()
+
+    ranks.run(2, main, timeout=90)
+
+
+@pytest.mark.shm_only
+@pytest.mark.parametrize("framework", ["tensorflow", "jax"])
+def test_a_call_in_a_graph(ranks, framework):
+    def main(rank):
+        other = alcoll.world().dup()
+        if framework == "jax":
+            import jax as module
+
+            x, compiler, failure = module.numpy.ones((300, 300)), module.jit, Exception
+        else:
+            import tensorflow as module
+
+            x, compiler, failure = module.ones((300, 300)), module.function, module.errors.OpError
+        # With work beside the call, the framework uses threads of its own.
+        step = compiler(lambda x: other.allreduce(x @ x) + x @ (x + 1))
+        step(x)
+        if rank == 0:
+            with raises(failure, "alcoll.DeadlockError: deadlock", "rank 1: barrier()"):
+                step(x)
+        else:
+            with deadlocks("rank 0: allreduce(float32[300, 300]"):
+                alcoll.barrier()
+
+    ranks.run(2, main, timeout=90)
