@@ -141,8 +141,7 @@ impl Communicators {
     fn condemn(&self, waiters: &Waiters, error: &Error) {
         let involved = waiters.detector.involved().into_iter();
         for communicator in involved.filter_map(|id| self.open(id)) {
-            // Ranks that this one leaves behind as it exits should hear the cause too.
-            let _ = communicator.engine.first_loss.set(error.clone());
+            *lock(&communicator.engine.deadlock) = Some(error.clone());
             communicator.fail(error, error.clone());
         }
     }

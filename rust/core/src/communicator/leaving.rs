@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::Communicator;
 use crate::call::signature::Summary;
-use crate::{CallSignature, Envelope, Error, ErrorKind, Kind, TAG_LIMIT, lost};
+use crate::{CallSignature, Envelope, Error, ErrorKind, Kind, TAG_LIMIT, lock, lost};
 
 impl Envelope {
     /// Whether it stands for a user's data, and not for a refused send or a message of alcoll's.
@@ -72,7 +72,9 @@ impl Communicator {
     pub(crate) fn close_for_shutdown(&self, is_orderly: bool) {
         // A rank that lost a peer is most likely leaving for that reason, so it passes the blame on.
         // Not if it has gone on: a failure makes peers distrust their devices' latest results.
-        let blame = self.engine.first_loss.get();
+        // The same goes for a rank that was in a deadlock, and ends with an exception.
+        let deadlock = lock(&self.engine.deadlock).clone().filter(|_| !is_orderly);
+        let blame = deadlock.as_ref().or(self.engine.first_loss.get());
         self.leave(
             blame.filter(|_| !self.has_gone_on.load(Relaxed)),
             is_orderly,

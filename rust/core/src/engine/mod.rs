@@ -83,8 +83,10 @@ pub(crate) struct Engine<C: Client> {
     /// Whether a regroup has put another world in this one's place.
     pub is_superseded: AtomicBool,
     pub stalled: Mutex<Waiters>,
-    /// The first peer that this process lost, or its first deadlock, on any communicator.
+    /// The first peer that this process lost, on any communicator.
     pub first_loss: OnceLock<Error>,
+    /// The latest deadlock that this rank was in or behind.
+    pub deadlock: Mutex<Option<Error>>,
     /// Whether a call has returned a loss to the user.
     pub is_loss_told: AtomicBool,
     pub told_at: Mutex<Option<Instant>>,
@@ -116,6 +118,7 @@ impl<C: Client> Engine<C> {
             is_superseded: false.into(),
             stalled: Mutex::default(),
             first_loss: OnceLock::new(),
+            deadlock: Mutex::default(),
             is_loss_told: false.into(),
             told_at: Mutex::default(),
             is_failure_known: Excuse::default(),
