@@ -1,4 +1,4 @@
-"""What `alcoll run --dry-run` prints. It resolves no name and contacts no host."""
+"""What `alcoll run --dry-run` prints. It resolves no name and contacts no host itself."""
 
 import argparse
 import itertools
@@ -11,7 +11,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from alcoll import _native
-from alcoll._cli import forwarding, launchers, tuning
+from alcoll._cli import elastic, forwarding, launchers, tuning
+from alcoll._cli.elastic import Elasticity
 from alcoll._cli.handover import Handover
 from alcoll._cli.hosts import Layout
 from alcoll._cli.ssh import SshJob
@@ -23,16 +24,20 @@ _HOSTFILE = 3
 _Cpus = dict[int, list[list[int]]]
 
 
-def show_local(layout: Layout, args: argparse.Namespace, command: list[str]) -> None:
+def show_local(
+    layout: Layout, elasticity: Elasticity | None, args: argparse.Namespace, command: list[str]
+) -> None:
     plan = _native.plan_job(layout.size, command, tuning.request(args))
     ranks = plan.pop("ranks")
     if any("env" in rank for rank in ranks):
         plan["rank_env"] = [rank.get("env", {}) for rank in ranks]
     cpus = {layout.size: [rank["cpus"] for rank in ranks]}
-    _show(plan, layout, cpus, as_json=args.json)
+    _show(plan, layout, elasticity, cpus, as_json=args.json)
 
 
-def show_on_hosts(layout: Layout, args: argparse.Namespace, command: list[str]) -> None:
+def show_on_hosts(
+    layout: Layout, elasticity: Elasticity | None, args: argparse.Namespace, command: list[str]
+) -> None:
     notes = ["The CPUs assume that every host is like this one. Each host works out its own."]
     plan: dict[str, Any] = {"command": command}
     try:
@@ -65,14 +70,23 @@ def show_on_hosts(layout: Layout, args: argparse.Namespace, command: list[str]) 
         notes.append(f"A new {forwarding.SECRET} is made when the job starts.")
     plan["notes"] = notes
     cpus = {count: tuning.local_cpus(args, count) for count in set(layout.counts)}
-    _show(plan, layout, cpus, as_json=args.json)
+    _show(plan, layout, elasticity, cpus, as_json=args.json)
 
 
 def _obstacle(error: launchers.LauncherError) -> str:
     return "This job cannot start here: " + str(error).replace("\n", ". ")
 
 
-def _show(plan: dict[str, Any], layout: Layout, cpus: _Cpus, *, as_json: bool) -> None:
+def _show(
+    plan: dict[str, Any],
+    layout: Layout,
+    elasticity: Elasticity | None,
+    cpus: _Cpus,
+    *,
+    as_json: bool,
+) -> None:
+    if elasticity:
+        plan["elastic"] = elastic.describe(elasticity)
     # End quietly under `| head`, and write bytes because arguments need not be valid text.
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     pieces = (_json if as_json else _text)(plan, layout, cpus)
@@ -101,6 +115,9 @@ def _text(plan: dict[str, Any], layout: Layout, cpus: _Cpus) -> Iterator[str]:
         # No host has this name, so the text works in a shell as it stands.
         yield f"launcher: {shlex.join(plan['launcher'])} {_HOSTFILE}<<'END HOSTS'\n"
         yield f"{plan['hostfile']}END HOSTS\n"
+    if limits := plan.get("elastic"):
+        given = {name: str(value) for name, value in limits.items() if value is not None}
+        yield f"elastic: {_assignments(given)}\n"
     for note in plan.get("notes", ()):
         yield f"note: {note}\n"
     for rank, host, local, own in _ranks(layout, cpus, str, _ranges):

@@ -8,9 +8,9 @@ SECRET = "ALCOLL_SECRET"
 
 # Another launcher's word on who this process is. It would mislead the new launcher and its ranks.
 _OUTER_JOB = re.compile(
-    r"(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)|ALCOLL_(JOB|RUN)_ID|TORCHELASTIC_.*"
-    r"|OMPI_COMM_WORLD_.*|PMI_(RANK|SIZE|FD|PORT|ID|JOBID)|MPI_LOCAL(RANKID|NRANKS)"
-    r"|PMIX_(RANK|ID|NAMESPACE|HOSTNAME|SERVER_.*)"
+    r"(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)|ALCOLL_(JOB|RUN)_ID|_ALCOLL_SUPERVISION"
+    r"|TORCHELASTIC_.*|OMPI_COMM_WORLD_.*|PMI_(RANK|SIZE|FD|PORT|ID|JOBID)"
+    r"|MPI_LOCAL(RANKID|NRANKS)|PMIX_(RANK|ID|NAMESPACE|HOSTNAME|SERVER_.*)"
 )
 # Names of this host, and of its terminals and sockets.
 _SESSION = re.compile(

@@ -9,6 +9,9 @@ from typing import NamedTuple
 import alcoll
 from alcoll import _native
 
+# Hosts, and the scheduler whose allocation they are.
+Source = tuple[_native.HostList, str | None]
+
 
 class Layout(NamedTuple):
     hosts: list[str]
@@ -60,10 +63,10 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         "-np",
         dest="size",
         metavar="N",
-        type=_count,
+        type=count,
         help="the number of ranks; default: one for each slot of the hosts",
     )
-    group.add_argument("--ppn", "-ppn", metavar="N", type=_count, help="ranks on each host")
+    group.add_argument("--ppn", "-ppn", metavar="N", type=count, help="ranks on each host")
     source = group.add_mutually_exclusive_group()
     source.add_argument(
         "--hostfile",
@@ -82,7 +85,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _count(text: str) -> int:
+def count(text: str) -> int:
     if not (text.isdecimal() and len(text) < 20 and 1 <= int(text) <= _native.MAX_RANKS):
         raise argparse.ArgumentTypeError(
             f"expected a whole number from 1 to {_native.MAX_RANKS:,}, not {text!r}"
@@ -92,21 +95,24 @@ def _count(text: str) -> int:
 
 def layout(args: argparse.Namespace) -> Layout | None:
     """Deal the ranks out. None stands for this host, when no hosts are named or allocated."""
-    scheduler = None
+    found = source(args)
+    return None if found is None else Layout(*found[0].layout(args.size, args.ppn), found[1])
+
+
+def source(args: argparse.Namespace) -> Source | None:
+    """The hosts that are named or allocated, if any."""
     if args.hostfile is not None:
-        hosts = _native.HostList.from_file(args.hostfile)
-    elif args.hosts:
-        hosts = _native.HostList.from_list(",".join(args.hosts))
-    else:
-        # `srun alcoll run -n 4` asks for a job on each node, and `sbatch -c 8` for one slot.
-        only_size = args.size and not args.ppn
-        if only_size and _is_a_rank():
-            return None
-        allocation = _native.HostList.from_allocation()
-        if not allocation or (only_size and allocation[1].is_local()):
-            return None
-        scheduler, hosts = allocation
-    return Layout(*hosts.layout(args.size, args.ppn), scheduler)
+        return _native.HostList.from_file(args.hostfile), None
+    if args.hosts:
+        return _native.HostList.from_list(",".join(args.hosts)), None
+    # `srun alcoll run -n 4` asks for a job on each node, and `sbatch -c 8` for one slot.
+    only_size = args.size and not args.ppn
+    if only_size and _is_a_rank():
+        return None
+    allocation = _native.HostList.from_allocation()
+    if not allocation or (only_size and allocation[1].is_local()):
+        return None
+    return allocation[1], allocation[0]
 
 
 def this_host(args: argparse.Namespace, default: int | None = None) -> Layout:

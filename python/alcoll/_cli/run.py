@@ -10,7 +10,7 @@ import functools
 import sys
 
 from alcoll import _native
-from alcoll._cli import hosts, tuning
+from alcoll._cli import elastic, hosts, tuning
 
 
 def add_parser(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
@@ -26,6 +26,7 @@ def add_parser(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) 
         allow_abbrev=False,
     )
     hosts.add_options(parser)
+    elastic.add_options(parser)
     tuning.add_options(parser)
     parser.add_argument(
         "--launcher",
@@ -51,12 +52,17 @@ def _handle(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
     if args.json and not args.dry_run:
         parser.error("--json needs --dry-run")
     try:
-        layout = hosts.layout(args) or hosts.this_host(args)
+        if elastic.is_wanted(args):
+            layout, elasticity = elastic.plan(args)
+        else:
+            layout, elasticity = hosts.layout(args) or hosts.this_host(args), None
         for text in tuning.unmet(args):
             print(f"alcoll run: note: {text}", file=sys.stderr)
-        if layout.is_local and args.launcher in (None, "ssh"):
-            return _run_here(layout, args, command)
-        return _run_on_hosts(layout, args, command)
+        if layout.is_local and args.launcher in (None, "ssh") and not args.discover:
+            return _run_here(layout, elasticity, args, command)
+        if elasticity:
+            args.launcher = args.launcher or "ssh"
+        return _run_on_hosts(layout, elasticity, args, command)
     except ValueError as error:
         parser.error(str(error))
     except OSError as error:
@@ -64,28 +70,38 @@ def _handle(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
         return 1
 
 
-def _run_here(layout: hosts.Layout, args: argparse.Namespace, command: list[str]) -> int:
+def _run_here(
+    layout: hosts.Layout,
+    elasticity: elastic.Elasticity | None,
+    args: argparse.Namespace,
+    command: list[str],
+) -> int:
     if layout.size > _native.MAX_LOCAL_RANKS:
         raise ValueError(
             f"the number of ranks on this host must be from 1 to {_native.MAX_LOCAL_RANKS}, "
             f"not '{layout.size}'"
         )
     if not args.dry_run:
-        return _native.run_job(layout.size, command, tuning.request(args))
+        return _native.run_job(layout.size, command, tuning.request(args), elasticity)
     from alcoll._cli import dry_run
 
-    dry_run.show_local(layout, args, command)
+    dry_run.show_local(layout, elasticity, args, command)
     return 0
 
 
-def _run_on_hosts(layout: hosts.Layout, args: argparse.Namespace, command: list[str]) -> int:
+def _run_on_hosts(
+    layout: hosts.Layout,
+    elasticity: elastic.Elasticity | None,
+    args: argparse.Namespace,
+    command: list[str],
+) -> int:
     from alcoll._cli import dry_run, handover, launchers, ssh
 
     if args.dry_run:
-        dry_run.show_on_hosts(layout, args, command)
+        dry_run.show_on_hosts(layout, elasticity, args, command)
         return 0
     launcher = launchers.find(args.launcher)
     if launcher is None:
-        return ssh.SshJob(layout, args, command).run()
+        return ssh.SshJob(layout, args, command).run(elasticity)
     launcher.check(layout)
     handover.Handover(launcher, layout, args, command).execute()

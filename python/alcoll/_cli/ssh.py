@@ -10,6 +10,7 @@ import sys
 
 from alcoll import _native
 from alcoll._cli import forwarding, tuning
+from alcoll._cli.elastic import Elasticity
 from alcoll._cli.hosts import Layout
 from alcoll._cli.launchers import LauncherError
 
@@ -21,6 +22,7 @@ _FOR_PYTHON = ("LD_LIBRARY_PATH", "PYTHONHOME", "PYTHONPATH", "PYTHONUSERBASE")
 # Shows that the login is over, reads those variables up to an empty line, and runs the agent. It
 # has no quote, backslash or "!" that csh or fish would read otherwise within single quotes.
 _BOOTSTRAP = 'echo; while IFS= read -r v && [ -n "$v" ]; do export "$v"; done; exec "$@"'
+_REMOTE = shlex.join(["exec", "/bin/sh", "-c", _BOOTSTRAP, "sh", sys.executable, *_AGENT])
 
 
 class SshJob:
@@ -40,8 +42,7 @@ class SshJob:
 
     def login(self, host: str) -> list[str]:
         """The command that starts the agent of another host. It holds nothing of the job's."""
-        remote = shlex.join(["exec", "/bin/sh", "-c", _BOOTSTRAP, "sh", sys.executable, *_AGENT])
-        return [*self._ssh, *_OPTIONS, host, remote]
+        return [*self._ssh, *_OPTIONS, host, _REMOTE]
 
     def check(self) -> None:
         if not (self._layout.is_local or shutil.which(self._ssh[0])):
@@ -50,18 +51,18 @@ class SshJob:
                 "found\nInstall OpenSSH's client, name it in ALCOLL_SSH, or pass --launcher PATH."
             )
 
-    def run(self) -> int:
+    def run(self, elasticity: Elasticity | None) -> int:
         self.check()
         # ssh and this host's agent inherit the rest.
         for name in os.environ.keys() - self._env.keys():
             del os.environ[name]
-        hosts = []
-        for index, ranks in enumerate(self._layout.ranks):
-            name, is_here = self._layout.hosts[index], index == self._layout.here
-            command = [sys.executable, *_AGENT] if is_here else self.login(name)
-            hosts.append((name, command, is_here, ranks))
+        hosts = [
+            (self._layout.hosts[index], index == self._layout.here, ranks)
+            for index, ranks in enumerate(self._layout.ranks)
+        ]
+        commands = [sys.executable, *_AGENT], [*self._ssh, *_OPTIONS], _REMOTE
         preamble, description = self._preamble(), self._description()
-        return _native.run_over_ssh(hosts, preamble, description, self._ports)
+        return _native.run_over_ssh(hosts, commands, preamble, description, self._ports, elasticity)
 
     def _preamble(self) -> bytes:
         lines = []

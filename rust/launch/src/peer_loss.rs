@@ -68,10 +68,15 @@ impl LossReports {
         }
     }
 
-    /// Whether `rank` has reported so far.
-    pub fn includes(&mut self, rank: usize) -> bool {
+    /// Whether `rank`, which has ended, had reported.
+    pub fn take(&mut self, rank: usize) -> bool {
         self.collect();
-        self.ranks.contains(&rank)
+        self.ranks.remove(&rank)
+    }
+
+    /// The ranks have regrouped, so earlier losses explain no later failure.
+    pub fn clear(&mut self) {
+        self.ranks.clear();
     }
 }
 
@@ -95,7 +100,7 @@ mod tests {
             stray.send_to_addr(notice, &address(&job).unwrap()).unwrap();
         }
         report(&job, 1).unwrap();
-        assert!(reports.includes(1));
-        assert_eq!(reports.ranks.len(), 1);
+        assert!(reports.take(1));
+        assert!(reports.ranks.is_empty());
     }
 }

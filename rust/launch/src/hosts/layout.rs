@@ -50,6 +50,22 @@ impl Hosts {
         Ok(self.fill(size, (0..self.hosts.len()).map(|index| (index, each))))
     }
 
+    /// Each host's name, whether it is this one, and how many ranks it may have.
+    pub(crate) fn slots(
+        &self,
+        per_host: Option<usize>,
+    ) -> impl Iterator<Item = (&str, bool, usize)> {
+        let mut counts = vec![0; self.hosts.len()];
+        (self.mentions.iter()).for_each(|&(host, count)| counts[host] += count);
+        self.hosts.iter().enumerate().map(move |(index, host)| {
+            let slots = match per_host {
+                Some(each) if host.has_limit => each.min(host.most),
+                each => each.unwrap_or(counts[index]),
+            };
+            (host.name.as_str(), self.here == Some(index), slots)
+        })
+    }
+
     fn fill(&self, mut left: usize, slots: impl Iterator<Item = (usize, usize)>) -> RankMap {
         let mut layout = RankMap::default();
         let mut indices = vec![None; self.hosts.len()];

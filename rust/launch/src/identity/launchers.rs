@@ -2,6 +2,7 @@
 
 use super::environment::Environment;
 use super::{EnvError, HOSTS_JOB_VARIABLE, Identity, Launcher, slurm};
+use crate::supervision::{TICKET_VARIABLE, Ticket};
 
 /// The random id that `alcoll run` gives to a job.
 pub(crate) const JOB_VARIABLE: &str = "ALCOLL_JOB_ID";
@@ -37,7 +38,13 @@ const ALCOLL_RUN: Convention = Convention {
         let (rank, size) = world(env, JOB_VARIABLE, ["RANK", "WORLD_SIZE"])?;
         let job = alcoll_run_job(&env.get(JOB_VARIABLE).unwrap_or_default(), size);
         let place = (rank, size);
-        Ok(identity(Launcher::AlcollRun, place, place, job))
+        // A newcomer has the slot of the rank that it replaces, and so its GPU.
+        let ticket = (env.get(TICKET_VARIABLE)).and_then(|it| Ticket::parse(it.as_bytes()));
+        let local = match ticket.is_some_and(|it| it.terms.is_newcomer && it.is_for(&job, rank)) {
+            true => guess_local(env, place, ["LOCAL_RANK", "LOCAL_WORLD_SIZE"])?,
+            false => place,
+        };
+        Ok(identity(Launcher::AlcollRun, place, local, job))
     },
 };
 

@@ -15,6 +15,7 @@ use std::{env, fmt};
 pub use error::EnvError;
 pub(crate) use launchers::{JOB_VARIABLE, alcoll_run_job};
 
+use crate::supervision::Ticket;
 use crate::{exit_mark, peer_loss};
 
 /// The random id of a job that `alcoll run` starts through ssh. Its ranks count as started by hand.
@@ -105,7 +106,9 @@ impl Identity {
     /// Tells the launcher that this rank lost a peer. Only `alcoll run` listens, and it goes by the
     /// order in which ranks end if it does not hear.
     pub fn report_lost_peer(&self) {
-        if let Some(job) = self.supervised_job() {
+        if let Ok(Some(ticket)) = Ticket::own() {
+            let _ = peer_loss::report(&ticket.host_job, ticket.terms.process as usize);
+        } else if let Some(job) = self.supervised_job() {
             let _ = peer_loss::report(&job, self.rank);
         }
     }

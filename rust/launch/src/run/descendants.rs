@@ -35,7 +35,11 @@ pub(super) fn children() -> impl Iterator<Item = Pid> {
         .filter(move |stat| stat.parent == us)
         .filter_map(|stat| Pid::from_raw(stat.pid))
         // /proc may belong to another PID namespace.
-        .filter(|&pid| process::waitid(WaitId::Pid(pid), PEEK).is_ok())
+        .filter(|&pid| is_child(pid))
+}
+
+pub(super) fn is_child(pid: Pid) -> bool {
+    process::waitid(WaitId::Pid(pid), PEEK).is_ok()
 }
 
 /// Collects the children that have ended, starting with `first`. The kernel lists the others by

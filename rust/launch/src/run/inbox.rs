@@ -1,7 +1,7 @@
 //! Everything that the supervisor waits for.
 
 use std::io;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
@@ -42,6 +42,14 @@ impl<'a> Watch<'a> {
 
     pub fn writable(token: usize, fd: &'a impl AsFd) -> Self {
         let fd = PollFd::new(fd, PollFlags::OUT);
+        Self { token, fd }
+    }
+
+    /// Readable, or else writable if it `has_unsent`.
+    pub fn duplex(token: usize, fd: BorrowedFd<'a>, has_unsent: bool) -> Self {
+        let mut flags = PollFlags::IN;
+        flags.set(PollFlags::OUT, has_unsent);
+        let fd = PollFd::from_borrowed_fd(fd, flags);
         Self { token, fd }
     }
 }

@@ -77,12 +77,30 @@ impl Source {
 }
 
 impl Merger {
-    /// Sources are numbered from 0 in the order of these calls.
-    pub fn add_source(&mut self, may_prompt: bool) {
-        self.sources.push(Source {
+    /// Sources are numbered from 0. Those from `index` on move up.
+    pub fn insert_source(&mut self, index: usize, may_prompt: bool) {
+        let source = Source {
             may_prompt,
             ..Source::default()
-        });
+        };
+        self.sources.insert(index, source);
+        if let Some(floor) = self.floor.as_mut().filter(|floor| floor.source >= index) {
+            floor.source += 1;
+        }
+    }
+
+    /// Removes a source if it is closed and all of it has been written. Later ones move down.
+    pub fn remove_if_spent(&mut self, index: usize) -> bool {
+        let source = &self.sources[index];
+        let has_floor = self.floor.as_ref().is_some_and(|it| it.source == index);
+        if !source.closed || !source.pending.is_empty() || has_floor {
+            return false;
+        }
+        self.sources.remove(index);
+        if let Some(floor) = self.floor.as_mut().filter(|floor| floor.source > index) {
+            floor.source -= 1;
+        }
+        true
     }
 
     pub fn has_room(&self, source: usize) -> bool {
@@ -169,7 +187,7 @@ mod tests {
     /// Three sources, of which the first may prompt.
     fn merger() -> Merger {
         let mut merger = Merger::default();
-        (0..3).for_each(|source| merger.add_source(source == 0));
+        (0..3).for_each(|source| merger.insert_source(source, source == 0));
         merger
     }
 
@@ -229,6 +247,22 @@ mod tests {
         merger.close(1);
         merger.close(2);
         assert_eq!(merger.at(1, &[]), "one\ntwo");
+    }
+
+    #[test]
+    fn an_unfinished_line_keeps_its_source_while_others_come_and_go() {
+        let mut merger = merger();
+        merger.at(0, &[(2, "\r10%")]);
+        merger.close(1);
+        assert_eq!(merger.at(100, &[]), "\r10%");
+        assert!(!merger.remove_if_spent(0) && merger.remove_if_spent(1));
+        assert_eq!(merger.at(101, &[(1, ".")]), ".");
+        merger.insert_source(1, false);
+        assert_eq!(merger.at(102, &[(2, ".")]), ".");
+        merger.close(2);
+        assert!(!merger.remove_if_spent(2));
+        assert_eq!(merger.at(103, &[(1, "log\n")]), "\nlog\n");
+        assert!(merger.remove_if_spent(2));
     }
 
     #[test]

@@ -1,24 +1,26 @@
 //! The ranks that are this process's children: starting, signalling and reaping them, and ending
 //! what they leave behind.
 
-use std::collections::HashMap;
-use std::os::fd::OwnedFd;
+use std::collections::{HashMap, VecDeque};
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::os::unix::net::UnixDatagram;
 use std::time::{Duration, Instant};
 use std::{io, mem};
 
 use rustix::process::{Pid, Signal};
 
-use super::Plan;
 use super::descendants::{self, Groups};
 use super::inbox::{Event, Watch};
 use super::output::Output;
-use super::ranks::{Order, Ranks, Report, Stage};
-use super::spawn::Spawner;
-use super::verdict::Verdict;
-use crate::exit_mark;
+use super::ranks::{Newcomer, Order, Ranks, Report, Stage};
+use super::remains::Remains;
+use super::spawn::{Seat, Spawner};
+use super::verdict::{Failure, Verdict};
+use super::{Plan, Site};
 use crate::peer_loss::LossReports;
 use crate::procfs::Stat;
+use crate::supervision::{Heard, Listener};
+use crate::{Terms, exit_mark};
 
 /// For what ranks leave behind to end by itself, as a `tee` does, before SIGTERM.
 const LEFTOVER_GRACE: Duration = Duration::from_millis(200);
@@ -29,6 +31,10 @@ pub(super) const KILL_TIMEOUT: Duration = Duration::from_secs(10);
 /// How often to look at processes whose end sends the supervisor no signal.
 pub(super) const TICK: Duration = Duration::from_millis(20);
 
+/// The tokens of `watched`. An agent's link has 1, and the listener's descriptors follow by number.
+const LOSS_REPORTS: usize = 0;
+const LISTENER: usize = 2;
+
 /// A step in ending every descendant, with the time of the next.
 #[derive(Clone, Copy)]
 enum Sweep {
@@ -37,38 +43,64 @@ enum Sweep {
     Killing(Instant),
 }
 
+/// What a host of an elastic job has besides.
+struct Elastic {
+    terms: Terms,
+    listener: Listener,
+    remains: Remains,
+    /// Whether newcomers may still come.
+    is_open: bool,
+    /// Those that have yet to be started.
+    newcomers: VecDeque<Newcomer>,
+    /// For those on slots that the first plan lacks.
+    wider_plan: Option<Plan>,
+}
+
 pub(super) struct LocalRanks {
     plan: Plan,
+    elastic: Option<Elastic>,
     spawner: Spawner,
     stage: Stage,
     /// The local rank to start next, while there is one.
     next: Option<usize>,
-    /// The ranks that have not been reaped.
+    /// The processes that have not been reaped.
     running: HashMap<Pid, usize>,
     /// Processes that had a handler for the signal that asked them to end. A wrapper script can
     /// die of it at once while the program inside is still saving its state.
     finishing: Vec<Stat>,
     sweep: Option<Sweep>,
     loss_reports: LossReports,
-    /// For the rank that ended first; those that follow may only have lost it.
-    exit_mark: Option<UnixDatagram>,
+    /// For the rank that ended first; those that follow may only have lost it. The ranks of an
+    /// elastic job outlive a failed start-up, so there the supervisor orders a mark for each.
+    exit_marks: HashMap<usize, UnixDatagram>,
     reports: Vec<Report>,
     /// Whether an order has come since the last `advance`.
     has_order: bool,
 }
 
 impl LocalRanks {
-    /// Rank 0 reads `stdin`, or else this process's own.
-    pub fn new(plan: Plan, stdin: Option<OwnedFd>) -> io::Result<Self> {
+    /// Rank 0 reads `stdin`, or else this process's own. An elastic job has `terms`.
+    pub fn new(plan: Plan, stdin: Option<OwnedFd>, terms: Option<Terms>) -> io::Result<Self> {
+        let elastic = |terms| -> io::Result<_> {
+            Ok(Elastic {
+                terms,
+                listener: Listener::new(&plan.job)?,
+                remains: Remains::default(),
+                is_open: true,
+                newcomers: VecDeque::new(),
+                wider_plan: None,
+            })
+        };
         Ok(Self {
+            elastic: terms.map(elastic).transpose()?,
             spawner: Spawner::new(plan.ranks.len(), stdin)?,
             stage: Stage::Starting,
-            next: Some(0),
+            next: (!plan.ranks.is_empty()).then_some(0),
             running: HashMap::new(),
             finishing: Vec::new(),
             sweep: None,
             loss_reports: LossReports::listen(&plan.job)?,
-            exit_mark: None,
+            exit_marks: HashMap::new(),
             reports: Vec::new(),
             has_order: false,
             plan,
@@ -77,10 +109,15 @@ impl LocalRanks {
 
     fn start(&mut self, local_rank: usize, output: &mut Output) {
         let rank = self.plan.ranks[local_rank].rank;
-        match self.spawner.spawn(&self.plan, local_rank) {
-            Ok(child) => {
-                self.running.insert(child.pid, rank);
-                output.add(rank, child.stdout, child.stderr);
+        let seat = Seat {
+            rank,
+            size: self.plan.size,
+            local_rank,
+            local_size: self.plan.ranks.len(),
+            ticket: None,
+        };
+        match self.spawn(rank, seat, output) {
+            Ok(()) => {
                 self.next = Some(local_rank + 1).filter(|&next| next < self.plan.ranks.len());
             }
             Err(error) => {
@@ -90,23 +127,129 @@ impl LocalRanks {
         }
     }
 
+    fn start_newcomer(&mut self, newcomer: &Newcomer, output: &mut Output) {
+        let seat = Seat {
+            rank: newcomer.rank,
+            size: newcomer.size,
+            local_rank: newcomer.slot,
+            local_size: newcomer.slots,
+            ticket: None,
+        };
+        if let Err(error) = self.spawn(newcomer.process, seat, output) {
+            let program = self.plan.program.display();
+            let failure = Failure::Other(format!("cannot start {program}: {error}"));
+            self.exited(newcomer.process, Some(failure));
+        }
+    }
+
+    fn spawn(&mut self, process: usize, mut seat: Seat, output: &mut Output) -> io::Result<()> {
+        let (mut plan, rank) = (&self.plan, seat.rank);
+        if let Some(elastic) = &mut self.elastic {
+            let terms = Terms {
+                process: process as u64,
+                is_newcomer: process >= plan.size,
+                ..elastic.terms.clone()
+            };
+            seat.ticket = Some(
+                elastic
+                    .listener
+                    .issue(terms, plan.job_at(seat.size), rank)?,
+            );
+            if seat.local_rank >= plan.ranks.len() {
+                let kept =
+                    (elastic.wider_plan.take()).filter(|it| it.ranks.len() == seat.local_size);
+                let wider = kept.map_or_else(|| plan.divided(seat.local_size), Ok)?;
+                plan = elastic.wider_plan.insert(wider);
+            }
+        }
+        let child = self.spawner.spawn(plan, seat)?;
+        self.running.insert(child.pid, process);
+        output.add(rank, child.stdout, child.stderr);
+        Ok(())
+    }
+
     fn reap(&mut self, first: Option<Pid>) {
         for (pid, status) in descendants::reap(first) {
-            if let Some(rank) = self.running.remove(&pid) {
-                self.mark_exit(rank);
-                self.reports.push(Report::Exited {
-                    rank,
-                    failure: Verdict::of_rank(rank, status),
-                    lost_peer: self.loss_reports.includes(rank),
-                });
+            if let Some(process) = self.running.remove(&pid) {
+                self.exited(process, Failure::of(status));
             }
         }
     }
 
+    fn exited(&mut self, process: usize, failure: Option<Failure>) {
+        match &mut self.elastic {
+            Some(elastic) => elastic.listener.revoke(process),
+            None => self.mark_exit(process),
+        }
+        self.pass_on_statements();
+        self.reports.push(Report::Exited {
+            process,
+            failure,
+            lost_peer: self.loss_reports.take(process),
+        });
+    }
+
+    fn pass_on_statements(&mut self) {
+        let heard = (self.elastic.as_mut()).map(|elastic| elastic.listener.take_heard());
+        for heard in heard.into_iter().flatten() {
+            self.reports.push(match heard {
+                Heard::Offer(process, card) => Report::Offer(process, card),
+                Heard::World(epoch, members) => {
+                    self.loss_reports.clear();
+                    Report::World(epoch, members)
+                }
+            });
+        }
+    }
+
+    fn dismiss(&mut self, process: usize) {
+        let Some(elastic) = &mut self.elastic else {
+            return;
+        };
+        let unstarted = (elastic.newcomers.iter()).position(|it| it.process == process);
+        if let Some(at) = unstarted {
+            elastic.newcomers.remove(at);
+            return self.exited(process, None);
+        }
+        match self.running.iter().find(|&(_, &it)| it == process) {
+            Some((&pid, _)) => elastic.remains.kill(process, pid),
+            None => elastic.remains.sweep(process, LEFTOVER_GRACE),
+        }
+    }
+
+    fn end_remains(&mut self) {
+        let Some(elastic) = &mut self.elastic else {
+            return;
+        };
+        let is_rank = |pid| self.running.contains_key(&pid);
+        for process in elastic.remains.advance(&elastic.listener, is_rank) {
+            let note = "some processes of a lost rank outlasted SIGKILL";
+            self.reports.push(Report::Note(note.into()));
+            // The job cannot wait for one that is stuck in a driver.
+            if self.running.extract_if(|_, it| *it == process).count() > 0 {
+                self.exited(process, Some(Failure::Signal(libc::SIGKILL)));
+            }
+        }
+    }
+
+    fn close(&mut self) {
+        if let Some(elastic) = &mut self.elastic {
+            elastic.is_open = false;
+            elastic.newcomers.clear();
+        }
+    }
+
+    /// Whether no process runs, and none will be started.
+    fn is_deserted(&self) -> bool {
+        let is_open = self.elastic.as_ref().is_some_and(|it| it.is_open);
+        self.stage == Stage::Running && self.running.is_empty() && !is_open
+    }
+
     /// Without the mark, peers that wait for this rank at start-up only learn of it later.
     fn mark_exit(&mut self, rank: usize) {
-        if self.exit_mark.is_none() {
-            self.exit_mark = exit_mark::set(&self.plan.job, rank).ok();
+        if self.elastic.is_some() || self.exit_marks.is_empty() {
+            let mark = exit_mark::set(&self.plan.job, rank);
+            self.exit_marks.extend(mark.map(|mark| (rank, mark)));
         }
     }
 
@@ -160,36 +303,60 @@ impl LocalRanks {
 
 impl Ranks for LocalRanks {
     fn watched(&self) -> Vec<Watch<'_>> {
-        vec![Watch::readable(0, &self.loss_reports)]
+        let mut watched = vec![Watch::readable(LOSS_REPORTS, &self.loss_reports)];
+        for (fd, has_unsent) in self.elastic.iter().flat_map(|it| it.listener.descriptors()) {
+            watched.push(Watch::duplex(
+                LISTENER + fd.as_raw_fd() as usize,
+                fd,
+                has_unsent,
+            ));
+        }
+        watched
     }
 
     fn due(&self) -> Option<Instant> {
         let now = Instant::now();
-        match self.sweep {
-            _ if self.has_order || self.stage == Stage::Starting => Some(now),
+        let elastic = self.elastic.as_ref();
+        let has_newcomer = elastic.is_some_and(|it| !it.newcomers.is_empty());
+        let own = match self.sweep {
+            _ if self.has_order || has_newcomer || self.stage == Stage::Starting => Some(now),
             Some(Sweep::Waiting(until) | Sweep::Terminating(until)) => Some(until),
             Some(Sweep::Killing(_)) => Some(now + TICK),
-            None => (self.stage == Stage::Running && self.running.is_empty()).then(|| now + TICK),
-        }
+            None => self.is_deserted().then(|| now + TICK),
+        };
+        own.into_iter()
+            .chain(elastic.and_then(|it| it.remains.due()))
+            .min()
     }
 
     fn advance(&mut self, events: &[Event], output: &mut Output) -> io::Result<Vec<Report>> {
         self.has_order = false;
         for event in events {
-            match event {
-                Event::Child(first) => self.reap(*first),
-                Event::Ready(0) => self.loss_reports.collect(),
+            match (event, &mut self.elastic) {
+                (Event::Child(first), _) => self.reap(*first),
+                (Event::Ready(LOSS_REPORTS), _) => self.loss_reports.collect(),
+                (Event::Ready(token @ LISTENER..), Some(elastic)) => {
+                    elastic.listener.pump((token - LISTENER) as RawFd);
+                }
                 _ => {}
             }
         }
+        self.pass_on_statements();
         if let Some(local_rank) = self.next.take() {
             self.start(local_rank, output);
+        } else if let Some(newcomer) = self
+            .elastic
+            .as_mut()
+            .and_then(|it| it.newcomers.pop_front())
+        {
+            self.start_newcomer(&newcomer, output);
         }
+        self.end_remains();
         if self.stage == Stage::Starting && self.next.is_none() {
             output.start()?;
             self.stage = Stage::Running;
         }
-        if self.stage == Stage::Running && self.running.is_empty() {
+        if self.is_deserted() {
             self.finishing.retain(Stat::is_still_running);
             if self.finishing.is_empty() {
                 self.stage = Stage::Ended;
@@ -207,6 +374,9 @@ impl Ranks for LocalRanks {
     fn order(&mut self, order: Order) {
         let (now, named) = (Instant::now(), Signal::from_named_raw);
         self.has_order = true;
+        if matches!(order, Order::End(_) | Order::Sweep | Order::Kill) {
+            self.close();
+        }
         match order {
             _ if self.stage == Stage::Done => {}
             Order::Signal(number) => named(number).into_iter().for_each(|it| self.signal(it)),
@@ -219,7 +389,21 @@ impl Ranks for LocalRanks {
                     self.sweep = Some(Sweep::Killing(now + KILL_TIMEOUT));
                 }
             }
+            Order::Close | Order::Release => self.close(),
+            Order::Dismiss(process) => self.dismiss(process),
+            order => match (order, &mut self.elastic) {
+                (Order::Start(it), Some(elastic)) if elastic.is_open => {
+                    elastic.newcomers.push_back(it)
+                }
+                (Order::Retire(process), Some(elastic)) => elastic.listener.retire(process),
+                (Order::Publish(bulletin), Some(elastic)) => elastic.listener.publish(bulletin),
+                _ => {}
+            },
         }
+    }
+
+    fn order_at(&mut self, _: Site, order: Order) {
+        self.order(order);
     }
 
     fn stage(&self) -> Stage {

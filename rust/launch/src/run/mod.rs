@@ -14,6 +14,7 @@
 //! that the terminal controls.
 
 mod descendants;
+mod elastic;
 mod front;
 mod inbox;
 mod lines;
@@ -21,6 +22,7 @@ mod local;
 mod output;
 mod plan;
 mod ranks;
+mod remains;
 mod signals;
 mod spawn;
 pub mod ssh;
@@ -29,15 +31,21 @@ mod verdict;
 
 use std::io;
 
+pub use elastic::{Elasticity, Site};
+pub(crate) use plan::random_id;
 pub use plan::{Placement, Plan};
 
 /// Runs a job on this host to its end and returns its exit status.
 ///
 /// This is the body of a command: it forks and takes over signals, so the process should have no
 /// other threads.
-pub fn run(plan: &Plan) -> io::Result<u8> {
+pub fn run(plan: &Plan, elasticity: Option<&Elasticity>) -> io::Result<u8> {
     front::run(front::Role::OneHost, |front| {
-        let ranks = local::LocalRanks::new(plan.clone(), None)?;
-        supervisor::run(ranks, output::Output::new()?, front)
+        let terms = elasticity.map(|it| it.terms(false)).transpose()?;
+        let ranks = local::LocalRanks::new(plan.clone(), None, terms)?;
+        let (name, is_here) = (plan.host.clone(), true);
+        let first = [(Site { name, is_here }, Vec::from_iter(0..plan.size))];
+        let policy = elasticity.map(|it| elastic::Policy::new(it.clone(), &first, None));
+        supervisor::run(ranks, policy, output::Output::new()?, front)
     })
 }

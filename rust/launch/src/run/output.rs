@@ -7,10 +7,11 @@ use std::io::{self, PipeReader, PipeWriter};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 use rustix::io::{Errno, ioctl_fionbio, ioctl_fionread, read, retry_on_intr, write};
 use rustix::stdio::{stderr, stdout};
 
@@ -26,12 +27,29 @@ pub(super) struct Output {
     /// For stdout, then for stderr. One serves both if they are the same file, where two threads
     /// would write into each other's lines.
     relays: Vec<Relay>,
-    /// To each relay, the launcher's own messages. Closing one tells the relay to finish.
-    notes: Vec<PipeWriter>,
+    inlets: Vec<Inlet>,
     threads: Vec<JoinHandle<io::Result<()>>>,
     outlive_reader: Arc<AtomicBool>,
     /// Every relay holds the other end until it is done.
     done: PipeReader,
+}
+
+/// What leads to one relay.
+struct Inlet {
+    /// The launcher's own messages. Closing it tells the relay to finish.
+    notes: PipeWriter,
+    /// More pipes, and whether each may prompt.
+    pipes: Sender<(OwnedFd, bool)>,
+    /// An eventfd that says so.
+    bell: OwnedFd,
+}
+
+impl Inlet {
+    /// If the relay has lost its reader, the pipe is dropped as the others were.
+    fn add(&self, pipe: OwnedFd, may_prompt: bool) {
+        let _ = self.pipes.send((pipe, may_prompt));
+        let _ = write(&self.bell, &1_u64.to_ne_bytes());
+    }
 }
 
 impl Output {
@@ -49,23 +67,32 @@ impl Output {
     pub fn to(sinks: Vec<OwnedFd>) -> io::Result<Self> {
         let (done, busy) = io::pipe()?;
         let outlive_reader = Arc::new(AtomicBool::new(false));
-        let (mut relays, mut notes) = (Vec::new(), Vec::new());
+        let (mut relays, mut inlets) = (Vec::new(), Vec::new());
         for sink in sinks {
             let (reader, writer) = io::pipe()?;
             ioctl_fionbio(&writer, true)?;
-            notes.push(writer);
+            let (pipes, arrivals) = mpsc::channel();
+            let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+            let mut merger = Merger::default();
+            merger.insert_source(0, false);
             relays.push(Relay {
                 sink,
-                pipes: Vec::new(),
-                notes: Some(reader.into()),
-                merger: Merger::default(),
+                pipes: vec![Some(reader.into())],
+                arrivals,
+                bell: bell.try_clone()?,
+                merger,
                 outlive_reader: Arc::clone(&outlive_reader),
                 _busy: busy.try_clone()?,
+            });
+            inlets.push(Inlet {
+                notes: writer,
+                pipes,
+                bell,
             });
         }
         Ok(Self {
             relays,
-            notes,
+            inlets,
             threads: Vec::new(),
             outlive_reader,
             done,
@@ -74,13 +101,13 @@ impl Output {
 
     /// Adds the pipes of a rank, or those of a host whose first rank that is.
     pub fn add(&mut self, rank: usize, stdout: OwnedFd, stderr: OwnedFd) {
-        let last = self.relays.len() - 1;
+        let last = self.inlets.len() - 1;
         // Only rank 0 has a stdin to prompt for.
-        self.relays[0].add(stdout, rank == 0);
-        self.relays[last].add(stderr, rank == 0);
+        self.inlets[0].add(stdout, rank == 0);
+        self.inlets[last].add(stderr, rank == 0);
     }
 
-    /// Call it once all ranks have been added.
+    /// Call it once the first ranks have been added.
     pub fn start(&mut self) -> io::Result<()> {
         for relay in self.relays.drain(..) {
             let thread = thread::Builder::new().spawn(move || relay.run())?;
@@ -92,7 +119,7 @@ impl Output {
     /// Prints a message of the launcher's on stderr, without ever blocking.
     pub fn say(&self, message: &str) {
         let line = format!("alcoll run: {message}\n");
-        let _ = write(&self.notes[self.notes.len() - 1], line.as_bytes());
+        let _ = write(&self.inlets[self.inlets.len() - 1].notes, line.as_bytes());
     }
 
     /// From now on, output that has lost its reader is dropped. A broken pipe would make the
@@ -134,25 +161,33 @@ impl Flushing {
 
 struct Relay {
     sink: OwnedFd,
-    /// Indexed as the merger's sources are. `None` once closed.
+    /// Indexed as the merger's sources are. `None` once closed. The launcher's messages are last,
+    /// so that one about a rank comes after that rank's own output.
     pipes: Vec<Option<OwnedFd>>,
-    notes: Option<OwnedFd>,
+    arrivals: Receiver<(OwnedFd, bool)>,
+    bell: OwnedFd,
     merger: Merger,
     outlive_reader: Arc<AtomicBool>,
     _busy: PipeWriter,
 }
 
 impl Relay {
-    fn add(&mut self, pipe: OwnedFd, may_prompt: bool) {
-        self.pipes.push(Some(pipe));
-        self.merger.add_source(may_prompt);
+    /// Takes in new pipes, in place of those that are spent.
+    fn admit(&mut self) {
+        let _ = read(&self.bell, &mut [0; 8]);
+        for source in (0..self.pipes.len() - 1).rev() {
+            if self.merger.remove_if_spent(source) {
+                self.pipes.remove(source);
+            }
+        }
+        for (pipe, may_prompt) in self.arrivals.try_iter() {
+            let source = self.pipes.len() - 1;
+            self.pipes.insert(source, Some(pipe));
+            self.merger.insert_source(source, may_prompt);
+        }
     }
 
     fn run(mut self) -> io::Result<()> {
-        // Last, so that a message about a rank comes after that rank's own output.
-        if let Some(notes) = self.notes.take() {
-            self.add(notes, false);
-        }
         let mut scratch = vec![0; READ_SIZE];
         let mut merged = Vec::new();
         let mut outcome = Ok(());
@@ -160,11 +195,17 @@ impl Relay {
         let mut origin = Instant::now();
         let mut timeout = None;
         loop {
-            for source in self.readable(timeout)? {
+            let Some(readable) = self.readable(timeout)? else {
+                self.admit();
+                timeout = Some(Duration::ZERO);
+                continue;
+            };
+            for source in readable {
                 self.read(source, &mut scratch, origin.elapsed());
             }
             let finished = self.pipes.last().is_none_or(Option::is_none);
             if finished {
+                self.admit();
                 self.read_the_rest(origin.elapsed());
             }
             timeout = self.merger.drain(origin.elapsed(), &mut merged);
@@ -185,17 +226,19 @@ impl Relay {
         }
     }
 
-    fn readable(&self, timeout: Option<Duration>) -> io::Result<Vec<usize>> {
+    /// `None` if new pipes have come, which must be looked at too.
+    fn readable(&self, timeout: Option<Duration>) -> io::Result<Option<Vec<usize>>> {
         let (sources, mut fds): (Vec<usize>, Vec<PollFd<'_>>) = (self.pipes.iter().enumerate())
             .filter(|&(source, _)| self.merger.has_room(source))
             .filter_map(|(source, pipe)| Some((source, PollFd::new(pipe.as_ref()?, PollFlags::IN))))
             .unzip();
+        fds.push(PollFd::new(&self.bell, PollFlags::IN));
         let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
         retry_on_intr(|| poll(&mut fds, timeout.as_ref()))?;
         let ready = sources.into_iter().zip(&fds);
-        Ok(ready
-            .filter_map(|(source, fd)| (!fd.revents().is_empty()).then_some(source))
-            .collect())
+        let ready = ready.filter_map(|(source, fd)| (!fd.revents().is_empty()).then_some(source));
+        let is_quiet = fds.last().is_some_and(|bell| bell.revents().is_empty());
+        Ok(is_quiet.then(|| ready.collect()))
     }
 
     fn read(&mut self, source: usize, scratch: &mut [u8], now: Duration) {

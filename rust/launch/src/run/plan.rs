@@ -37,6 +37,9 @@ pub struct Plan {
     pub(super) size: usize,
     /// Whether ranks are bound to their CPUs, rather than left with the launcher's.
     pub(super) binds: bool,
+    /// The job's id, and the variable that holds it.
+    id: (&'static str, String),
+    tuning: Tuning,
     /// The name of this host.
     pub host: String,
     /// The placement of every rank on this host, in rank order.
@@ -84,8 +87,28 @@ impl Plan {
             variables.push(("PYTHONUNBUFFERED", "1".to_owned()));
         }
 
-        let (user, mut tuning) = (Variables::inherited(), tuning.clone());
-        let is_left_alone = tuning.leaves_alone(size);
+        let mut plan = Self {
+            program: program.clone(),
+            arguments: arguments.to_vec(),
+            job: alcoll_run_job(id, size),
+            size,
+            binds: false,
+            id: (variable, id.to_owned()),
+            tuning: tuning.clone(),
+            host: uname().nodename().to_string_lossy().into_owned(),
+            ranks: Vec::new(),
+            variables,
+        };
+        // A host that joins a running job has no first ranks.
+        if !ranks.is_empty() {
+            plan.place(ranks)?;
+        }
+        Ok(plan)
+    }
+
+    fn place(&mut self, ranks: &[usize]) -> io::Result<()> {
+        let (user, mut tuning) = (Variables::inherited(), self.tuning.clone());
+        let (size, is_left_alone) = (self.size, tuning.leaves_alone(self.size));
         if is_left_alone {
             tuning.placement.bind = Bind::None;
         }
@@ -93,7 +116,7 @@ impl Plan {
             .layout(&Topology::detect(), ranks.len(), size > ranks.len(), &user)
             .map_err(invalid)?;
         let (host, each) = tuning.for_host(&layout, &user).map_err(invalid)?;
-        variables.extend(
+        self.variables.extend(
             host.pairs()
                 .filter(|(name, _)| !is_left_alone || *name != "OMP_NUM_THREADS"),
         );
@@ -103,16 +126,25 @@ impl Plan {
             cpus: layout.shares[local_rank].cpus.clone(),
             variables: each[local_rank].pairs().collect(),
         };
-        Ok(Self {
-            program: program.clone(),
-            arguments: arguments.to_vec(),
-            job: alcoll_run_job(id, size),
-            size,
-            binds: layout.unbound.is_none(),
-            host: uname().nodename().to_string_lossy().into_owned(),
-            ranks: ranks.iter().enumerate().map(place).collect(),
-            variables,
-        })
+        self.binds = layout.unbound.is_none();
+        self.ranks = ranks.iter().enumerate().map(place).collect();
+        Ok(())
+    }
+
+    /// The same job with this host divided among `slots` ranks, for newcomers on slots that no first
+    /// rank had.
+    pub(super) fn divided(&self, slots: usize) -> io::Result<Self> {
+        let command = [std::slice::from_ref(&self.program), &self.arguments].concat();
+        let (id, ranks) = ((self.id.0, self.id.1.as_str()), Vec::from_iter(0..slots));
+        let mut plan = Self::part(id, slots + 1, &ranks, &command, &self.tuning)?;
+        let master = (self.variables.iter()).filter(|(name, _)| name.starts_with("MASTER_"));
+        plan.variables.extend(master.cloned());
+        Ok(plan)
+    }
+
+    /// The key of a process of this job that has `size` for its `WORLD_SIZE`.
+    pub(super) fn job_at(&self, size: usize) -> String {
+        alcoll_run_job(&self.id.1, size)
     }
 
     pub(super) fn set_master(&mut self, address: String, port: String) {
@@ -124,7 +156,7 @@ fn invalid(message: String) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidInput, message)
 }
 
-pub(super) fn random_id() -> io::Result<String> {
+pub(crate) fn random_id() -> io::Result<String> {
     let mut bytes = [0; 16];
     getrandom(&mut bytes, GetRandomFlags::empty())?;
     Ok(format!("{:032x}", u128::from_ne_bytes(bytes)))

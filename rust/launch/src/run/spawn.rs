@@ -12,6 +12,7 @@ use super::{Plan, signals};
 use crate::SECRET_VARIABLE;
 use crate::placement::cpus;
 use crate::preflight::{STARTER_VARIABLE, starter};
+use crate::supervision::TICKET_VARIABLE;
 
 pub(super) struct Spawner {
     /// The limit on open files that the user set, which ranks get back.
@@ -20,6 +21,16 @@ pub(super) struct Spawner {
     /// Rank 0's, if it is not this process's.
     stdin: Option<OwnedFd>,
     secret: String,
+}
+
+/// What a process is told about itself.
+pub(super) struct Seat {
+    pub rank: usize,
+    pub size: usize,
+    pub local_rank: usize,
+    pub local_size: usize,
+    /// In an elastic job.
+    pub ticket: Option<String>,
 }
 
 /// A rank that has just started.
@@ -32,7 +43,7 @@ pub(super) struct Spawned {
 impl Spawner {
     /// Raises this process's limit on open files.
     pub fn new(ranks: usize, stdin: Option<OwnedFd>) -> io::Result<Self> {
-        // Two pipes and an exit mark for each rank.
+        // Two pipes for each rank, and its exit mark or its connection.
         let open_files = raise_open_files(3, ranks, "ranks")?;
         Ok(Self {
             open_files,
@@ -43,8 +54,8 @@ impl Spawner {
     }
 
     /// The rank is killed when the calling thread ends.
-    pub fn spawn(&mut self, plan: &Plan, local_rank: usize) -> io::Result<Spawned> {
-        let place = &plan.ranks[local_rank];
+    pub fn spawn(&mut self, plan: &Plan, seat: Seat) -> io::Result<Spawned> {
+        let place = &plan.ranks[seat.local_rank];
         let (stdout, stdout_writer) = io::pipe()?;
         let (stderr, stderr_writer) = io::pipe()?;
         let mut command = Command::new(&plan.program);
@@ -54,11 +65,15 @@ impl Spawner {
             .envs(place.variables.iter().cloned())
             .envs(self.starter.iter().map(|mark| (STARTER_VARIABLE, mark)))
             .env(SECRET_VARIABLE, &self.secret)
-            .env("RANK", place.rank.to_string())
-            .env("LOCAL_RANK", local_rank.to_string())
+            .env("RANK", seat.rank.to_string())
+            .env("WORLD_SIZE", seat.size.to_string())
+            .env("LOCAL_RANK", seat.local_rank.to_string())
+            .env("LOCAL_WORLD_SIZE", seat.local_size.to_string())
+            .env_remove(TICKET_VARIABLE)
+            .envs(seat.ticket.map(|ticket| (TICKET_VARIABLE, ticket)))
             .stdout(stdout_writer)
             .stderr(stderr_writer);
-        if place.rank != 0 {
+        if seat.rank != 0 {
             command.stdin(Stdio::null());
         } else if let Some(stdin) = self.stdin.take() {
             command.stdin(stdin);

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use rustix::process::Signal;
 
+use super::elastic::{Action, Policy};
 use super::inbox::{Event, Inbox, Watch};
 use super::output::Output;
 use super::ranks::{Order, Ranks, Report, Stage};
@@ -17,7 +18,7 @@ const FAILURE_GRACE: Duration = Duration::from_secs(2);
 /// From the SIGTERM that follows a failure to SIGKILL.
 const TERMINATION_GRACE: Duration = Duration::from_secs(3);
 /// After Ctrl-C, SIGTERM or a hangup, to save a checkpoint.
-const CHECKPOINT_GRACE: Duration = Duration::from_secs(30);
+pub(super) const CHECKPOINT_GRACE: Duration = Duration::from_secs(30);
 /// For a slow reader to take the rest of the output, once the user has asked the job to end.
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
 /// For the verdict to be written even then: stderr may have a quicker reader than stdout.
@@ -38,6 +39,8 @@ enum Phase {
 
 struct Supervisor<'a, R> {
     ranks: R,
+    /// Of an elastic job. It hears of losses first.
+    policy: Option<Policy>,
     inbox: Inbox<'a>,
     output: Output,
     phase: Phase,
@@ -50,9 +53,15 @@ struct Supervisor<'a, R> {
 }
 
 /// Runs the job and returns its status. `front` brings signals, one a byte.
-pub(super) fn run(ranks: impl Ranks, output: Output, front: &UnixStream) -> io::Result<u8> {
+pub(super) fn run(
+    ranks: impl Ranks,
+    policy: Option<Policy>,
+    output: Output,
+    front: &UnixStream,
+) -> io::Result<u8> {
     let mut supervisor = Supervisor {
         ranks,
+        policy,
         inbox: Inbox::new(front)?,
         output,
         phase: Phase::Running,
@@ -145,7 +154,11 @@ impl<R: Ranks> Supervisor<'_, R> {
     }
 
     fn handle_events(&mut self, deadline: Option<Instant>) -> io::Result<()> {
-        let deadline = deadline.into_iter().chain(self.ranks.due()).min();
+        let decision = self.policy.as_ref().and_then(Policy::due);
+        let deadline = [deadline, self.ranks.due(), decision]
+            .into_iter()
+            .flatten()
+            .min();
         let events = self.inbox.wait(deadline, self.ranks.watched())?;
         for event in &events {
             match (event, self.phase) {
@@ -162,25 +175,37 @@ impl<R: Ranks> Supervisor<'_, R> {
             }
         }
         for report in self.ranks.advance(&events, &mut self.output)? {
-            self.consider(report);
+            match &mut self.policy {
+                Some(policy) => policy.hear(report, Instant::now()),
+                None => Some(report),
+            }
+            .into_iter()
+            .for_each(|report| self.consider(report));
         }
+        let actions = (self.policy.as_mut()).map(|policy| policy.decide(Instant::now()));
+        actions.into_iter().flatten().for_each(|it| self.act(it));
         Ok(())
+    }
+
+    fn act(&mut self, action: Action) {
+        match action {
+            Action::Say(text) => self.output.say(&text),
+            Action::Order(order) => self.ranks.order(order),
+            Action::OrderAt(site, order) => self.ranks.order_at(site, order),
+            Action::Fail(verdict, is_secondary) => self.rank_failed(verdict, is_secondary),
+        }
     }
 
     fn consider(&mut self, report: Report) {
         match report {
             Report::Exited { failure: None, .. } => {}
             Report::Exited {
-                failure: Some(verdict),
+                process,
+                failure: Some(failure),
                 lost_peer,
-                ..
-            } => {
-                // In later phases a rank may have failed of the supervisor's own signal.
-                let is_cause = matches!(self.phase, Phase::Failed(_)) && !lost_peer;
-                self.judge(verdict, lost_peer, is_cause);
-            }
+            } => self.rank_failed(failure.verdict(&format!("rank {process}")), lost_peer),
             // Ranks can miss a silent host sooner than its link does.
-            Report::Lost(verdict) => self.judge(verdict, false, true),
+            Report::HostDown(_, verdict) => self.judge(verdict, false, true),
             Report::NotStarted(verdict) => {
                 self.verdict.get_or_insert(verdict);
                 self.kill();
@@ -192,7 +217,14 @@ impl<R: Ranks> Supervisor<'_, R> {
                 (Signal::from_named_raw(number).into_iter()).for_each(|it| self.interrupt(it));
             }
             Report::Note(note) => self.output.say(&note),
+            Report::HostUp(_) | Report::Offer(..) | Report::World(..) | Report::Discovered(_) => {}
         }
+    }
+
+    fn rank_failed(&mut self, verdict: Verdict, lost_peer: bool) {
+        // In later phases a rank may have failed of the supervisor's own signal.
+        let is_cause = matches!(self.phase, Phase::Failed(_)) && !lost_peer;
+        self.judge(verdict, lost_peer, is_cause);
     }
 
     /// `is_cause` says whether this failure may explain a secondary one that came before it.
@@ -207,6 +239,7 @@ impl<R: Ranks> Supervisor<'_, R> {
 
     fn interrupt(&mut self, signal: Signal) {
         let previous = self.interrupted.replace(signal);
+        self.policy.iter_mut().for_each(Policy::stop);
         if matches!(self.phase, Phase::Killing | Phase::Flushing(_)) {
             return;
         }
@@ -237,6 +270,7 @@ impl<R: Ranks> Supervisor<'_, R> {
     }
 
     fn kill(&mut self) {
+        self.policy.iter_mut().for_each(Policy::stop);
         self.ranks.order(Order::Kill);
         if !matches!(self.phase, Phase::Flushing(_)) {
             self.phase = Phase::Killing;
@@ -246,7 +280,10 @@ impl<R: Ranks> Supervisor<'_, R> {
     fn survivors(&self) -> String {
         match self.ranks.running()[..] {
             [] => "the ranks' child processes".into(),
-            [rank] => format!("rank {rank}"),
+            [only] => match &self.policy {
+                Some(policy) => policy.name(only),
+                None => format!("rank {only}"),
+            },
             ref ranks => format!("{} ranks", ranks.len()),
         }
     }

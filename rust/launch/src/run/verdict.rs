@@ -1,7 +1,7 @@
 //! Why a job failed: its exit status, and the last thing that the launcher says.
 
-use std::io;
 use std::path::Path;
+use std::{fmt, io};
 
 use rustix::process::{Signal, WaitStatus};
 use serde::{Deserialize, Serialize};
@@ -14,22 +14,48 @@ pub(super) struct Verdict {
     pub message: String,
 }
 
-impl Verdict {
-    /// `None` if the rank succeeded.
-    pub fn of_rank(rank: usize, status: WaitStatus) -> Option<Self> {
-        let (status, how) = match status.terminating_signal() {
-            Some(signal) => (128 + signal, format!("killed by {}", signals::name(signal))),
-            None => {
-                let status = status.exit_status().filter(|&status| status != 0)?;
-                (status, format!("exit status {status}"))
-            }
+/// How a process failed.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) enum Failure {
+    Status(u8),
+    Signal(i32),
+    Other(String),
+}
+
+impl Failure {
+    /// `None` if the process succeeded.
+    pub fn of(status: WaitStatus) -> Option<Self> {
+        let exited = || {
+            Some(Self::Status(
+                status.exit_status().filter(|&it| it != 0)? as u8
+            ))
         };
-        Some(Self {
-            status: status as u8,
-            message: format!("rank {rank} failed first: {how}"),
-        })
+        (status.terminating_signal().map(Self::Signal)).or_else(exited)
     }
 
+    /// `who` is as in "rank 3".
+    pub fn verdict(&self, who: &str) -> Verdict {
+        let status = match *self {
+            Self::Status(status) => status,
+            Self::Signal(signal) => (128 + signal) as u8,
+            Self::Other(_) => 1,
+        };
+        let message = format!("{who} failed first: {self}");
+        Verdict { status, message }
+    }
+}
+
+impl fmt::Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Status(status) => write!(f, "exit status {status}"),
+            Self::Signal(signal) => write!(f, "killed by {}", signals::name(*signal)),
+            Self::Other(text) => f.write_str(text),
+        }
+    }
+}
+
+impl Verdict {
     /// The launcher itself failed.
     pub fn failure(message: impl ToString) -> Self {
         let message = message.to_string();

@@ -36,6 +36,14 @@ impl<T: Serialize> Channel<T> {
         }
     }
 
+    pub fn is_open(&self) -> bool {
+        self.is_open
+    }
+
+    pub fn has_unsent(&self) -> bool {
+        !self.begun.is_empty()
+    }
+
     pub fn send(&mut self, message: &T) {
         let kind = mem::discriminant(message);
         let mut frame = postcard::to_extend(message, vec![0; 4]).expect("a vector has room");

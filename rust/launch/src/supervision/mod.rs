@@ -4,15 +4,20 @@
 //! descriptor would not. With it, the process connects to the supervisor or agent of its host.
 
 mod channel;
+mod listener;
+#[cfg(test)]
+mod tests;
 
+use std::collections::HashSet;
 use std::sync::{Mutex, MutexGuard, PoisonError};
-use std::{env, io, process};
+use std::{env, fmt, io, process};
 
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use serde::{Deserialize, Serialize};
 
 use crate::identify;
 use channel::Channel;
+pub(crate) use listener::{Heard, Listener};
 
 pub(crate) const TICKET_VARIABLE: &str = "_ALCOLL_SUPERVISION";
 
@@ -34,6 +39,13 @@ pub struct Terms {
     pub secret: String,
 }
 
+impl fmt::Debug for Terms {
+    /// Leaves out the secret.
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        (f.debug_struct("Terms").field("process", &self.process)).finish_non_exhaustive()
+    }
+}
+
 /// What the launcher has last told a process.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Notices {
@@ -45,8 +57,15 @@ pub struct Notices {
     pub founders: Vec<(u64, String)>,
 }
 
+/// The part of the notices that is the same for all processes.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Bulletin {
+    pub waiting: Vec<(u64, String)>,
+    pub founders: Vec<(u64, String)>,
+}
+
 #[derive(Serialize, Deserialize)]
-struct Ticket {
+pub(crate) struct Ticket {
     /// An abstract name.
     address: String,
     /// Every user can connect to such a name.
@@ -54,7 +73,36 @@ struct Ticket {
     /// Whom it is for. The ranks of a job that this process starts inherit it, but are others.
     job: String,
     rank: usize,
-    terms: Terms,
+    /// The key under which its host takes reports of lost peers. A newcomer's `job` is another.
+    pub host_job: String,
+    pub terms: Terms,
+}
+
+impl Ticket {
+    pub fn parse(text: &[u8]) -> Option<Self> {
+        serde_json::from_slice(text).ok()
+    }
+
+    pub fn is_for(&self, job: &str, rank: usize) -> bool {
+        self.job == job && self.rank == rank
+    }
+
+    /// This process's, if it is a rank of an elastic job.
+    pub fn own() -> io::Result<Option<Self>> {
+        let Some(text) = env::var_os(TICKET_VARIABLE).filter(|text| !text.is_empty()) else {
+            return Ok(None);
+        };
+        let ticket = Self::parse(text.as_encoded_bytes()).ok_or_else(|| {
+            io::Error::other(format!(
+                "{TICKET_VARIABLE} is not as this version's alcoll run sets it\n\
+                 Start the job with the alcoll that the ranks import."
+            ))
+        })?;
+        let is_own = identify().is_ok_and(|identity| {
+            (identity.supervised_job()).is_some_and(|job| ticket.is_for(&job, identity.rank))
+        });
+        Ok(is_own.then_some(ticket))
+    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -75,25 +123,20 @@ pub struct Supervision {
     pub terms: Terms,
     /// A forked child shares the socket, and must not take the rank's notices from it.
     owner: u32,
-    state: Mutex<(Channel<Statement>, Notices)>,
+    state: Mutex<State>,
+}
+
+struct State {
+    channel: Channel<Statement>,
+    notices: Notices,
+    /// Of the last report. Notices that were sent before it arrived still have them waiting.
+    members: HashSet<u64>,
 }
 
 impl Supervision {
     /// `None` outside an elastic job.
     pub fn connect() -> io::Result<Option<Self>> {
-        let Some(text) = env::var_os(TICKET_VARIABLE).filter(|text| !text.is_empty()) else {
-            return Ok(None);
-        };
-        let ticket: Ticket = serde_json::from_slice(text.as_encoded_bytes()).map_err(|_| {
-            io::Error::other(format!(
-                "{TICKET_VARIABLE} is not as this version's alcoll run sets it\n\
-                 Start the job with the alcoll that the ranks import."
-            ))
-        })?;
-        let is_ours = identify().is_ok_and(|identity| {
-            identity.rank == ticket.rank && identity.supervised_job().as_ref() == Some(&ticket.job)
-        });
-        is_ours.then(|| Self::with(ticket)).transpose()
+        Ticket::own()?.map(Self::with).transpose()
     }
 
     fn with(ticket: Ticket) -> io::Result<Self> {
@@ -114,19 +157,28 @@ impl Supervision {
         Ok(Self {
             terms: ticket.terms,
             owner: process::id(),
-            state: Mutex::new((channel, Notices::default())),
+            state: Mutex::new(State {
+                channel,
+                notices: Notices::default(),
+                members: HashSet::new(),
+            }),
         })
     }
 
     /// Says that this process waits to be admitted. `card` is under 512 bytes, and is passed on.
     pub fn offer(&self, card: &str) {
-        self.send(&Statement::Offer(card.to_owned()));
+        if let Some(mut state) = self.lock() {
+            state.channel.send(&Statement::Offer(card.to_owned()));
+        }
     }
 
     /// Says that a world has been agreed on. `members` are its processes in rank order.
     pub fn report(&self, epoch: u64, members: &[u64]) {
-        let members = members.to_vec();
-        self.send(&Statement::World { epoch, members });
+        if let Some(mut state) = self.lock() {
+            state.members = members.iter().copied().collect();
+            let members = members.to_vec();
+            state.channel.send(&Statement::World { epoch, members });
+        }
     }
 
     /// The latest that have come. A forked child gets none.
@@ -134,21 +186,20 @@ impl Supervision {
         let Some(mut state) = self.lock() else {
             return Notices::default();
         };
-        let (channel, notices) = &mut *state;
+        let State {
+            channel,
+            notices,
+            members,
+        } = &mut *state;
         channel.flush();
         while let Some(Reply::Notices(latest)) = channel.receive(LARGEST) {
             *notices = latest;
         }
+        (notices.waiting).retain(|(process, _)| !members.contains(process));
         notices.clone()
     }
 
-    fn send(&self, statement: &Statement) {
-        if let Some(mut state) = self.lock() {
-            state.0.send(statement);
-        }
-    }
-
-    fn lock(&self) -> Option<MutexGuard<'_, (Channel<Statement>, Notices)>> {
+    fn lock(&self) -> Option<MutexGuard<'_, State>> {
         let lock = || self.state.lock().unwrap_or_else(PoisonError::into_inner);
         (process::id() == self.owner).then(lock)
     }

@@ -1,5 +1,6 @@
 //! The bindings behind the command line. Those of `alcoll run` are here.
 
+mod elastic;
 pub mod hosts;
 pub mod ssh;
 pub mod survey;
@@ -15,6 +16,7 @@ use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyDict};
 
 use crate::dict::dict;
+use elastic::Elastic;
 use tuning::Request;
 
 /// Describes what `run_job` would start.
@@ -41,19 +43,21 @@ pub fn plan_job(
 
 /// Runs `size` copies of `command` on this host and returns the job's exit status.
 #[pyfunction]
-#[pyo3(signature = (size, command, request=None))]
+#[pyo3(signature = (size, command, request=None, elastic=None))]
 pub fn run_job(
     py: Python<'_>,
     size: usize,
     command: Vec<OsString>,
     request: Option<Request>,
+    elastic: Option<Elastic>,
 ) -> PyResult<u8> {
     let plan = plan(size, &command, request)?;
     for warning in alcoll_launch::preflight(size, false) {
         // A closed stderr must not stop the job.
         let _ = writeln!(io::stderr(), "alcoll run: warning: {warning}");
     }
-    Ok(py.detach(|| alcoll_launch::run(&plan))?)
+    let elasticity = elastic.as_ref().map(Elastic::limits);
+    Ok(py.detach(|| alcoll_launch::run(&plan, elasticity.as_ref()))?)
 }
 
 /// Watches over this process, which is about to become mpiexec.

@@ -6,30 +6,34 @@ use alcoll_launch::ssh;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
+use super::elastic::{Elastic, with_site};
 use super::tuning::Request;
 
-/// Runs a job on `hosts` and returns its exit status. Each is a name, the command that starts its
-/// agent, whether it is this host, and its ranks.
+/// Runs a job on `hosts` and returns its exit status. Each is a name, whether it is this host, and
+/// its ranks. `commands` start an agent: here, and with ssh and a remote command elsewhere.
 #[pyfunction]
 pub fn run_over_ssh(
     py: Python<'_>,
-    hosts: Vec<(String, Vec<OsString>, bool, Vec<usize>)>,
+    hosts: Vec<(String, bool, Vec<usize>)>,
+    commands: (Vec<OsString>, Vec<OsString>, OsString),
     preamble: Vec<u8>,
     description: Vec<u8>,
     ports: Option<(u16, u16)>,
+    elastic: Option<Elastic>,
 ) -> PyResult<u8> {
-    let hosts = (hosts.into_iter()).map(|(name, command, is_here, ranks)| ssh::Host {
-        name,
-        command,
-        is_here,
-        ranks,
-    });
+    let ((agent, ssh, remote_command), elastic) = (commands, elastic.as_ref());
     let job = ssh::Job {
-        hosts: hosts.collect(),
+        hosts: hosts.into_iter().map(with_site).collect(),
+        agent,
+        ssh,
+        remote_command,
         preamble,
         description,
         ports,
         timeout: super::link_timeout()?,
+        elasticity: elastic.map(Elastic::limits),
+        listing: elastic.map(Elastic::listing).unwrap_or_default(),
+        discover: elastic.and_then(Elastic::discover),
     };
     Ok(py.detach(|| ssh::run(&job))?)
 }

@@ -27,7 +27,7 @@ use crate::run::verdict::Verdict;
 use crate::run::{Plan, descendants};
 use crate::tuning::Tuning;
 
-/// `LocalRanks` has 0.
+/// `LocalRanks` has the other tokens.
 const LINK: usize = 1;
 
 /// This process, as the agent of a launcher that is at the other end of its stdin and stdout.
@@ -71,11 +71,13 @@ impl Agent {
     pub fn run(mut self, command: &[OsString], tuning: &Tuning) -> io::Result<u8> {
         let Setup { id, size, .. } = &self.setup;
         let id = (HOSTS_JOB_VARIABLE, id.as_str());
-        let plan = match Plan::part(id, *size, &self.setup.ranks, command, tuning) {
+        let slots = self.setup.slots;
+        let check = |plan: Plan| slots.map(|it| plan.divided(it)).transpose().map(|_| plan);
+        let plan = match Plan::part(id, *size, &self.setup.ranks, command, tuning).and_then(check) {
             Ok(plan) => plan,
             Err(error) => return Ok(self.refuse(2, error.to_string())),
         };
-        for warning in preflight(plan.ranks.len(), false) {
+        for warning in preflight(slots.unwrap_or(plan.ranks.len()), false) {
             let note = Report::Note(format!("warning: {warning}"));
             self.link.send(&Message::Report(note));
         }
@@ -113,8 +115,12 @@ impl Agent {
         };
         drop(reserved);
         plan.set_master(address, port);
-        match LocalRanks::new(plan, stdin) {
+        match LocalRanks::new(plan, stdin, session.agent.setup.terms.take()) {
             Ok(ranks) => session.run(ranks),
+            Err(error) if error.kind() == io::ErrorKind::AddrInUse => {
+                let message = "another agent of this job still runs there";
+                Ok(session.agent.refuse(1, message.into()))
+            }
             Err(error) => Ok(session.agent.refuse(1, error.to_string())),
         }
     }

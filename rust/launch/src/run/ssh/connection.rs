@@ -1,23 +1,26 @@
 //! The supervisor's connection to one host: its `ssh`, its link, and why either ended.
 
 use std::collections::BTreeSet;
-use std::io;
+use std::ffi::OsString;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
-use std::time::Duration;
+use std::time::{Duration, Instant};
+use std::{io, mem};
 
 use rustix::io::{Errno, FdFlags, fcntl_setfd, ioctl_fionbio, read};
 use rustix::process::{self, Pid, Rlimit, Signal, WaitStatus};
 
 use super::link::Link;
 use super::message::{MasterQuery, Message, Ready, Setup, Stream, VERSION};
-use super::{Host, Job, START_TIMEOUT, stdin};
+use super::{Job, START_TIMEOUT, stdin};
+use crate::Terms;
 use crate::run::inbox::Watch;
 use crate::run::output::Output;
 use crate::run::ranks::{Order, Report, Stage};
+use crate::run::supervisor::CHECKPOINT_GRACE;
 use crate::run::verdict::Verdict;
-use crate::run::{signals, spawn};
+use crate::run::{Site, signals, spawn};
 
 /// For `ssh` to end after its agent. A process that a login script left can hold it for ever.
 const EXIT_TIMEOUT: Duration = Duration::from_secs(1);
@@ -38,11 +41,26 @@ enum State {
     Over,
 }
 
+/// What every agent of a job is told.
+#[derive(Clone)]
+pub(super) struct Credentials {
+    pub id: String,
+    pub terms: Option<Terms>,
+}
+
 pub(super) struct Connection<'a> {
     job: &'a Job,
-    host: &'a Host,
-    id: String,
+    pub host: Site,
+    /// Its first ranks. A connection that is made for newcomers has none.
+    ranks: &'a [usize],
+    credentials: Credentials,
     state: State,
+    /// Orders for after the start.
+    backlog: Vec<Order>,
+    /// Set once the job goes on without this agent: when to stop waiting for its end.
+    released: Option<Instant>,
+    /// Whether its ranks have been asked to end.
+    is_ending: bool,
     link: Link,
     /// `ssh`, until it is reaped. It leads a process group.
     pub process: Option<Pid>,
@@ -58,9 +76,14 @@ impl<'a> Connection<'a> {
     /// `ssh`'s three pipes, and both ends of two to the relays.
     pub const DESCRIPTORS: u64 = 7;
 
-    pub fn new(job: &'a Job, host: &'a Host, id: &str, output: &mut Output) -> io::Result<Self> {
+    pub fn new(
+        job: &'a Job,
+        (host, ranks): (Site, &'a [usize]),
+        credentials: Credentials,
+        output: &mut Output,
+    ) -> io::Result<Self> {
         let mut link = Link::default();
-        let first = host.ranks.first().copied().unwrap_or(usize::MAX);
+        let first = ranks.first().copied().unwrap_or(usize::MAX);
         output.add(
             first,
             link.sink(Stream::Stdout)?,
@@ -69,8 +92,12 @@ impl<'a> Connection<'a> {
         Ok(Self {
             job,
             host,
-            id: id.to_owned(),
+            ranks,
+            credentials,
             state: State::Waiting,
+            backlog: Vec::new(),
+            released: None,
+            is_ending: false,
             link,
             process: None,
             stderr: None,
@@ -83,6 +110,11 @@ impl<'a> Connection<'a> {
 
     pub fn is_waiting(&self) -> bool {
         self.state == State::Waiting
+    }
+
+    /// Whether it stands for its host, and takes that host's orders.
+    pub fn is_current(&self) -> bool {
+        self.state != State::Over && self.released.is_none()
     }
 
     /// The remote command prints a byte as soon as it runs.
@@ -114,8 +146,20 @@ impl<'a> Connection<'a> {
     pub fn connect(&mut self, open_files: Rlimit) {
         self.state = State::Connecting;
         if let Err(error) = self.spawn(open_files) {
-            let program = self.host.command[0].display();
+            let command = self.command();
+            let program = command[0].display();
             self.fail(&format!("cannot run {program}: {error}"), "");
+        }
+    }
+
+    fn command(&self) -> Vec<OsString> {
+        let login = [
+            self.host.name.clone().into(),
+            self.job.remote_command.clone(),
+        ];
+        match self.host.is_here {
+            true => self.job.agent.clone(),
+            false => [&self.job.ssh[..], &login].concat(),
         }
     }
 
@@ -124,8 +168,9 @@ impl<'a> Connection<'a> {
         let (stdin, writer) = io::pipe()?;
         let (errors, stderr) = io::pipe()?;
         ioctl_fionbio(&errors, true)?;
-        let mut command = Command::new(&self.host.command[0]);
-        command.args(&self.host.command[1..]).process_group(0);
+        let words = self.command();
+        let mut command = Command::new(&words[0]);
+        command.args(&words[1..]).process_group(0);
         (command.stdin(Stdio::from(stdin)).stdout(stdout)).stderr(stderr);
         spawn::tie_to_this_thread(&mut command, open_files);
         if self.host.is_here && self.has_rank_0() {
@@ -143,7 +188,10 @@ impl<'a> Connection<'a> {
     pub fn start(&mut self, address: &str, port: &str) -> io::Result<()> {
         self.link.send(&Message::Start(address.into(), port.into()));
         self.state = State::Started(Stage::Starting);
-        self.running.extend(&self.host.ranks);
+        self.running.extend(self.ranks);
+        mem::take(&mut self.backlog)
+            .into_iter()
+            .for_each(|it| self.order(it));
         if self.has_rank_0() && self.stdin.is_none() {
             stdin::forward(self.link.source(Stream::Stdin)?)?;
         }
@@ -151,11 +199,31 @@ impl<'a> Connection<'a> {
     }
 
     pub fn order(&mut self, order: Order) {
+        self.is_ending |= matches!(order, Order::End(_));
+        if order == Order::Release {
+            self.released
+                .get_or_insert(Instant::now() + CHECKPOINT_GRACE);
+        }
         match (&self.state, order) {
-            (State::Started(_), _) => self.link.send(&Message::Order(order)),
-            (State::Over, _) | (_, Order::Signal(_) | Order::MarkExit(_)) => {}
-            (State::Ready(_), _) => self.hang_up(),
-            _ => self.abandon(),
+            (State::Started(_), order) => {
+                if let Order::Start(newcomer) = &order {
+                    self.running.insert(newcomer.process);
+                }
+                self.link.send(&Message::Order(order));
+            }
+            (State::Over, _) | (_, Order::Signal(_)) => {}
+            (state, Order::End(_) | Order::Sweep | Order::Kill | Order::Close | Order::Release) => {
+                match state {
+                    State::Ready(_) => self.hang_up(),
+                    _ => self.abandon(),
+                }
+            }
+            (_, order) => {
+                if matches!(order, Order::Publish(_)) {
+                    self.backlog.retain(|it| !matches!(it, Order::Publish(_)));
+                }
+                self.backlog.push(order);
+            }
         }
     }
 
@@ -171,7 +239,6 @@ impl<'a> Connection<'a> {
     }
 
     fn receive(&mut self, message: Message) {
-        let name = &self.host.name;
         match message {
             _ if self.state == State::Over => {}
             Message::Hello(version) if version == VERSION => {
@@ -187,18 +254,52 @@ impl<'a> Connection<'a> {
                 self.state = State::Ready(ready);
             }
             Message::Stage(Stage::Done) => self.hang_up(),
-            Message::Stage(stage) => self.state = State::Started(stage),
-            Message::Report(mut report) => {
-                match &mut report {
-                    Report::Exited { rank, .. } => drop(self.running.remove(rank)),
-                    Report::NotStarted(Verdict { message: text, .. }) | Report::Note(text) => {
-                        *text = format!("{name}: {text}");
+            Message::Stage(stage) => {
+                match (mem::replace(&mut self.state, State::Started(stage)), stage) {
+                    (_, Stage::Ended) if self.released.is_some() => self.order(Order::Sweep),
+                    (State::Started(Stage::Starting), _) if self.is_current() => {
+                        self.reports.push(Report::HostUp(self.host.clone()));
                     }
                     _ => {}
                 }
-                self.reports.push(report);
+            }
+            Message::Report(report) => self.pass_on(report),
+            _ => {}
+        }
+    }
+
+    fn pass_on(&mut self, mut report: Report) {
+        let name = self.host.name.clone();
+        let is_elastic = self.job.elasticity.is_some();
+        match &mut report {
+            Report::Exited { process, .. } => drop(self.running.remove(process)),
+            Report::NotStarted(Verdict { message: text, .. }) | Report::Note(text) => {
+                *text = format!("{name}: {text}");
             }
             _ => {}
+        }
+        match report {
+            Report::NotStarted(verdict) if is_elastic => {
+                self.report_down(verdict);
+                self.hang_up();
+            }
+            // That host is being shut down or preempted, which is no reason for the others to stop.
+            Report::Interrupted(signal) if is_elastic && !self.host.is_here => {
+                if self.is_current() && !self.is_ending {
+                    let how = format!("its agent got {}", signals::name(signal));
+                    self.report_down(Verdict::failure(format!("lost host {name}: {how}")));
+                    self.order(Order::End(signal));
+                    self.order(Order::Release);
+                }
+            }
+            Report::CutShort(_) if self.released.is_some() => {}
+            report => self.reports.push(report),
+        }
+    }
+
+    fn report_down(&mut self, verdict: Verdict) {
+        if self.is_current() {
+            (self.reports).push(Report::HostDown(self.host.clone(), verdict));
         }
     }
 
@@ -206,22 +307,30 @@ impl<'a> Connection<'a> {
         let hosts = &self.job.hosts;
         let master = self.has_rank_0().then(|| MasterQuery {
             name: self.host.name.clone(),
-            peers: (hosts.iter().skip(1).take(3).map(|it| it.name.clone())).collect(),
+            peers: (hosts.iter().skip(1).take(3).map(|(it, _)| it.name.clone())).collect(),
             ports: self.job.ports,
         });
         Setup {
             description: self.job.description.clone(),
-            id: self.id.clone(),
-            size: hosts.iter().map(|host| host.ranks.len()).sum(),
-            ranks: self.host.ranks.clone(),
+            id: self.credentials.id.clone(),
+            size: hosts.iter().map(|(_, ranks)| ranks.len()).sum(),
+            ranks: self.ranks.to_vec(),
             timeout: self.job.timeout,
             stdin: self.stdin,
             master,
+            terms: self.credentials.terms.clone(),
+            slots: self.backlog.iter().find_map(|order| match order {
+                Order::Start(newcomer) => Some(newcomer.slots),
+                _ => None,
+            }),
         }
     }
 
     /// Call it every `BEAT`.
     pub fn beat(&mut self) {
+        if self.released.is_some_and(|limit| Instant::now() >= limit) {
+            self.order(Order::Kill);
+        }
         let limit = match self.state {
             State::Waiting => return,
             State::Connecting => self.job.timeout.max(START_TIMEOUT),
@@ -262,7 +371,7 @@ impl<'a> Connection<'a> {
 
     fn fail(&mut self, what: &str, remedy: &str) {
         self.read_stderr();
-        let name = &self.host.name;
+        let name = self.host.name.clone();
         let last_words = String::from_utf8_lossy(&self.last_words);
         let lines = Vec::from_iter(
             last_words
@@ -278,7 +387,10 @@ impl<'a> Connection<'a> {
         let verdict = |start| Verdict::failure(format!("{start} {name}: {text}"));
         match self.state {
             State::Over => {}
-            State::Started(_) => self.reports.push(Report::Lost(verdict("lost host"))),
+            State::Started(_) => self.report_down(verdict("lost host")),
+            _ if self.job.elasticity.is_some() => {
+                self.report_down(verdict("cannot start ranks on"))
+            }
             _ => (self.reports).push(Report::NotStarted(verdict("cannot start ranks on"))),
         }
         self.abandon();
@@ -312,7 +424,7 @@ impl<'a> Connection<'a> {
     }
 
     fn has_rank_0(&self) -> bool {
-        self.host.ranks.first() == Some(&0)
+        self.ranks.first() == Some(&0)
     }
 }
 

@@ -9,10 +9,11 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::Terms;
 use crate::run::ranks::{Order, Report, Stage};
 
 /// What both ends must agree on. The last number counts changes to `Message`.
-pub(super) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (protocol 1)");
+pub(super) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (protocol 2)");
 
 /// Not valid in any text.
 const MARK: &[u8; 8] = b"\0\xffalcoll";
@@ -49,6 +50,10 @@ pub(super) struct Setup {
     pub stdin: Option<i32>,
     /// For rank 0's host.
     pub master: Option<MasterQuery>,
+    /// Of an elastic job.
+    pub terms: Option<Terms>,
+    /// For a host with no first ranks: among how many newcomers it is divided.
+    pub slots: Option<usize>,
 }
 
 /// What rank 0's host needs to choose `MASTER_ADDR` and `MASTER_PORT`.

@@ -15,6 +15,7 @@
 
 mod agent;
 mod connection;
+mod discovery;
 mod link;
 mod master;
 mod message;
@@ -26,10 +27,12 @@ use std::io;
 use std::time::Duration;
 
 pub use agent::Agent;
+pub use discovery::{Discover, listing};
 
+use super::elastic::Policy;
 use super::front::{self, Role};
 use super::output::Output;
-use super::supervisor;
+use super::{Elasticity, Site, supervisor};
 
 /// For a login and the start of Python, perhaps from a slow file server.
 const START_TIMEOUT: Duration = Duration::from_secs(60);
@@ -37,8 +40,14 @@ const START_TIMEOUT: Duration = Duration::from_secs(60);
 /// A job on several hosts.
 #[derive(Clone, Debug)]
 pub struct Job {
-    /// In the order of their first ranks.
-    pub hosts: Vec<Host>,
+    /// Each with its ranks in ascending order, in the order of their first ranks.
+    pub hosts: Vec<(Site, Vec<usize>)>,
+    /// Starts an agent on this host.
+    pub agent: Vec<OsString>,
+    /// ssh and its options. A host's name and `remote_command` follow.
+    pub ssh: Vec<OsString>,
+    /// Starts an agent, as a login shell reads it.
+    pub remote_command: OsString,
     /// What a remote command reads from its stdin before it becomes the agent.
     pub preamble: Vec<u8>,
     /// What every agent is to run, in the caller's own encoding: see [`Agent::description`].
@@ -47,19 +56,12 @@ pub struct Job {
     pub ports: Option<(u16, u16)>,
     /// How long a link may be silent.
     pub timeout: Duration,
-}
-
-/// One host of a [`Job`].
-#[derive(Clone, Debug)]
-pub struct Host {
-    /// As the user wrote it.
-    pub name: String,
-    /// Starts its agent.
-    pub command: Vec<OsString>,
-    /// Whether `command` does so directly, on this host.
-    pub is_here: bool,
-    /// Its ranks, in ascending order.
-    pub ranks: Vec<usize>,
+    /// `None` if the first loss ends the job.
+    pub elasticity: Option<Elasticity>,
+    /// For an elastic job: every host that it may use, with its slots.
+    pub listing: Vec<(Site, usize)>,
+    /// For an elastic job: how to keep that list up to date.
+    pub discover: Option<Discover>,
 }
 
 /// Runs the job to its end and returns its exit status. Like [`crate::run`], it forks and takes
@@ -68,6 +70,8 @@ pub fn run(job: &Job) -> io::Result<u8> {
     front::run(Role::SeveralHosts, |front| {
         let mut output = Output::new()?;
         let ranks = remote::RemoteRanks::new(job, &mut output)?;
-        supervisor::run(ranks, output, front)
+        let policy =
+            (job.elasticity.clone()).map(|it| Policy::new(it, &job.hosts, Some(&job.listing)));
+        supervisor::run(ranks, policy, output, front)
     })
 }

@@ -1,0 +1,58 @@
+//! Jobs that outlive their ranks.
+//!
+//! The ranks regroup by themselves. The launcher only hears which processes make up each world, and
+//! starts newcomers, makes them known, and ends what is no longer of the job. The [`Policy`] decides
+//! all that, with no I/O and no clock of its own.
+
+mod policy;
+mod pool;
+#[cfg(test)]
+mod tests;
+
+use std::io;
+
+use serde::{Deserialize, Serialize};
+
+use super::random_id;
+use crate::Terms;
+pub(super) use policy::{Action, Policy};
+
+/// How far a job may shrink and grow.
+#[derive(Clone, Debug)]
+pub struct Elasticity {
+    /// With fewer, the job ends.
+    pub min_ranks: usize,
+    /// No newcomer is started beyond this number.
+    pub max_ranks: usize,
+    /// How many lost ranks may be replaced, in all.
+    pub max_restarts: usize,
+}
+
+impl Elasticity {
+    /// The terms of process 0, with a new secret.
+    pub(super) fn terms(&self, spans_hosts: bool) -> io::Result<Terms> {
+        Ok(Terms {
+            process: 0,
+            is_newcomer: false,
+            min_ranks: self.min_ranks,
+            spans_hosts,
+            secret: random_id()?,
+        })
+    }
+}
+
+/// A host, as a list names it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Site {
+    /// As the user wrote it.
+    pub name: String,
+    /// Whether it is the launcher's own.
+    pub is_here: bool,
+}
+
+impl Site {
+    /// Lists may differ in how they spell a host.
+    pub(super) fn is(&self, other: &Self) -> bool {
+        (self.is_here && other.is_here) || self.name.eq_ignore_ascii_case(&other.name)
+    }
+}
