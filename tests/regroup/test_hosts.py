@@ -4,7 +4,6 @@ import contextlib
 import os
 import socket
 
-
 import pytest
 from cluster.spread import by_hand
 from faults.job import KILLED

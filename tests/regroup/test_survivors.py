@@ -201,17 +201,15 @@ def test_a_forked_child_hides_no_death(ranks):
 
 
 def test_workers_and_a_later_start_get_the_new_place(ranks):
-    def forked():
-        assert (alcoll.rank(), alcoll.size(), alcoll.local_size()) == (PLACE[0], 2, 2)  # noqa: F821
+    def forked(place):
+        assert (alcoll.rank(), alcoll.size(), alcoll.local_size()) == (place, 2, 2)
         with raises(alcoll.Error, "not part of the job"):
             alcoll.regroup()
 
     def main(rank):
-        global PLACE
         lose(rank, [0])
         alcoll.regroup()
-        PLACE = [rank - 1]
-        child = multiprocessing.get_context("fork").Process(target=forked)
+        child = multiprocessing.get_context("fork").Process(target=forked, args=[rank - 1])
         child.start()
         child.join()
         assert child.exitcode == 0
