@@ -51,3 +51,21 @@ def test_a_regroup_feeds_no_garbage_to_a_rank_that_has_not_noticed(ranks):
 
     ranks.run(3, main, statuses={1: 1, 2: KILLED})
     assert not os.path.exists("checkpoint")
+
+
+@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("waiters", [[1], [0, 1]], ids=["one rank", "all ranks"])
+def test_a_rank_that_waits_for_its_device_raises_before_it_can_use_garbage(ranks, route, waiters):
+    def main(rank):
+        comm, x = started(rank), ones(rank)
+        with raises(alcoll.PeerError, "rank 2"), alcoll._native.Rescue():
+            lose_with_call_queued(comm, x, 2)
+            if rank in waiters:
+                post("checkpoint", x.copy().get())
+            comm.barrier()
+        assert alcoll.regroup().lost == [2]
+        assert since("fault") < 3
+        check_sum(alcoll.world(), rank)
+
+    ranks.run(3, main, {"ALCOLL_BACKEND": route}, statuses={2: KILLED})
+    assert not os.path.exists("checkpoint")

@@ -52,5 +52,5 @@ pub use group::Group;
 pub use launch::{Allocator, Caller, Calls, Launch, Prepared, Scratch, StreamMode};
 pub use request::Request;
 pub use route::BackendPreference;
-pub use shutdown::{LeaveReason, await_calls, close, drain, end_hold, hold, needs_shutdown};
-pub use state::{is_idle, on_release};
+pub use shutdown::{Hold, LeaveReason, await_calls, close, drain, needs_shutdown};
+pub use state::{is_idle, on_blocked, on_release};

@@ -76,25 +76,34 @@ pub fn await_calls(reason: LeaveReason, interrupt: Interrupt<'_>) -> Result<()> 
     outcome
 }
 
-/// For a regroup, whose communicators have all failed. Stuck streams stay so until [`drain`], and the
-/// process is not ended for that until [`end_hold`].
-pub fn hold(world: &Communicator) {
-    if !STATE.watchdog.is_running() {
-        return;
+/// While there is one, the process is not ended for its stuck streams.
+pub struct Hold(Arc<Communicator>);
+
+impl Hold {
+    /// For a regroup, when all communicators of `world` have failed.
+    pub fn new(world: &Arc<Communicator>) -> Option<Self> {
+        let mut list = STATE
+            .watchdog
+            .is_running()
+            .then(|| STATE.watchdog.ticked())?;
+        list.alarm.holds += 1;
+        for monitor in &list.monitors {
+            monitor.stuck().inspect(|(_, cause)| monitor.poison(cause));
+        }
+        drop(list);
+        world.backend().peers().let_go(Scope::Job);
+        Some(Self(world.clone()))
     }
-    let mut list = STATE.watchdog.ticked();
-    list.alarm.is_held = true;
-    for monitor in &list.monitors {
-        monitor.stuck().inspect(|(_, cause)| monitor.poison(cause));
+
+    /// Lets the streams run on. All ranks that go on must know of the failure by now.
+    pub fn free(self) {
+        STATE.watchdog.list().free_failed(&self.0);
     }
-    drop(list);
-    world.backend().peers().let_go(Scope::Job);
 }
 
-/// See [`hold`].
-pub fn end_hold() {
-    if STATE.watchdog.is_running() {
-        STATE.watchdog.list().alarm.is_held = false;
+impl Drop for Hold {
+    fn drop(&mut self) {
+        STATE.watchdog.list().alarm.holds -= 1;
     }
 }
 
@@ -135,7 +144,7 @@ pub fn drain(world: &Communicator, reason: LeaveReason, interrupt: Interrupt<'_>
     drop(list);
     match (stuck, reason) {
         (Some(_), LeaveReason::Shutdown) => free_with_all(world, interrupt),
-        (_, LeaveReason::Regroup) => STATE.watchdog.list().free_failed(),
+        (_, LeaveReason::Regroup) => (),
         // Other threads and exit handlers may still read from the device, so it stays stuck.
         (Some(_), _) => return prepare_for_exit(),
         (None, _) if world.failure().is_some() => world.backend().peers().let_go(Scope::Job),
@@ -169,7 +178,7 @@ fn free_with_all(world: &Communicator, interrupt: Interrupt<'_>) {
         Ok(awaited.is_empty())
     };
     if let Ok(Waited::Done) = poll_until(None, interrupt, all_have) {
-        STATE.watchdog.list().free_failed();
+        STATE.watchdog.list().free_failed(world);
     }
 }
 

@@ -73,3 +73,9 @@ pub fn is_idle(comm: &Arc<Communicator>) -> bool {
     };
     !(STATE.watchdog.is_running() && STATE.watchdog.finds(comm, is_busy))
 }
+
+/// Has the watchdog call `hook` again and again while the program does not know of a failure that its
+/// device is stuck behind. The hook must not block.
+pub fn on_blocked(hook: fn(&alcoll_core::Error)) {
+    let _ = crate::watchdog::ON_BLOCKED.set(hook);
+}

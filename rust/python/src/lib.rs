@@ -44,6 +44,7 @@ mod _native {
         intake::nesting::{flatten, unflatten},
         plugins::{DeviceInfo, devices, inspect_plugin},
         session::regroup::{Change, admit, elastic_news, epoch, is_newcomer, min_ranks, regroup},
+        session::rescue::Rescue,
         session::{PyCommunicator, fail_at_exit, identity, init, shutdown, world},
         session::{local_rank, local_size, rank, size},
         state::tracing::{before_eager, count_traces},

@@ -2,6 +2,7 @@
 
 use std::any::Any;
 use std::mem::ManuallyDrop;
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -78,6 +79,7 @@ pub struct Job {
     /// The error says why it cannot regroup.
     pub(crate) membership: Result<Arc<Membership>>,
     pub(crate) watcher: Arc<Watcher>,
+    pub(crate) is_rescued: AtomicBool,
     /// What has led to it.
     pub change: Change,
     /// Its place, as corrected once the ranks had met.

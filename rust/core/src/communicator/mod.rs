@@ -148,6 +148,11 @@ impl Communicator {
         all.into_iter().find(|other| other.name == name)
     }
 
+    /// Whether the two belong to one world.
+    pub fn has_world_of(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.engine, &other.engine)
+    }
+
     /// Names ascending members for a message.
     pub fn name_ranks(&self, ranks: &[usize]) -> String {
         name_members(ranks, &self.world_ranks)

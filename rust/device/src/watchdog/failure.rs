@@ -10,8 +10,8 @@
 //! A program that does neither is most likely waiting for its stream, so the process is ended.
 
 use std::io::Write;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use alcoll_core::{Communicator, Error, Scope, Stopwatch};
@@ -28,6 +28,12 @@ use crate::route::Route;
 const TO_NOTICE: Duration = Duration::from_secs(4);
 const TO_SHUT_DOWN: Duration = Duration::from_secs(10);
 const TO_RENDEZVOUS: Duration = Duration::from_secs(20);
+
+/// How long it has before a regroup may begin without it.
+const TO_RESCUE: Duration = Duration::from_millis(200);
+
+/// See [`on_blocked`](crate::on_blocked).
+pub static ON_BLOCKED: OnceLock<fn(&Error)> = OnceLock::new();
 
 /// Why the process is ended when each of those has passed.
 const UNNOTICED: &str =
@@ -144,10 +150,11 @@ impl Watchlist {
         self.stuck().next().map(|(_, failure)| failure)
     }
 
-    /// For when no work of the failed communicators can mislead any rank.
-    pub fn free_failed(&mut self) {
+    /// For when no work of a world's failed communicators can mislead any rank.
+    pub fn free_failed(&mut self, world: &Communicator) {
         for monitor in self.monitors.iter_mut().filter(|it| !it.is_closing) {
             if let Some((comm, device_comm)) = monitor.open()
+                && comm.has_world_of(world)
                 && let Some(failure) = comm.failure().filter(|_| !monitor.failure.is_freed)
             {
                 monitor.free(failure, &device_comm.peer_sets(), true);
@@ -163,8 +170,8 @@ pub struct Alarm {
     told_since: Option<Stopwatch>,
     /// Since when a shutdown has been waiting for the other ranks.
     pub rendezvous_since: Option<Stopwatch>,
-    /// Whether a regroup is waiting for them, with limits of its own.
-    pub is_held: bool,
+    /// How many regroups are waiting for them, with limits of their own.
+    pub holds: usize,
     /// Those of the graphs whose communicators some rank may have aborted, with the cause.
     pub blocked: Vec<(&'static GraphHeartbeat, Error)>,
 }
@@ -175,7 +182,7 @@ impl Alarm {
             since: None,
             told_since: None,
             rendezvous_since: None,
-            is_held: false,
+            holds: 0,
             blocked: Vec::new(),
         }
     }
@@ -202,7 +209,7 @@ impl Alarm {
             cause = cause.or(stuck).or(lost.cloned());
         }
         let is_watching = cause.is_some();
-        if self.is_held {
+        if self.holds > 0 {
             (cause, is_told) = (None, false);
         }
         let running = |watch: Option<Stopwatch>| watch.unwrap_or_else(Stopwatch::start);
@@ -217,7 +224,9 @@ impl Alarm {
                 (_, Some(waited)) => (waited, TO_SHUT_DOWN, NO_SHUTDOWN),
                 _ => (since, TO_NOTICE, UNNOTICED),
             };
-            if waited >= limit {
+            if limit == TO_NOTICE && (TO_RESCUE..limit).contains(&waited) {
+                ON_BLOCKED.get().inspect(|hook| hook(cause));
+            } else if waited >= limit {
                 end_process(cause, reason);
             }
         }

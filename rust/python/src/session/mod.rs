@@ -4,6 +4,7 @@ mod communicator;
 mod exit;
 mod frontend;
 pub mod regroup;
+pub mod rescue;
 
 use std::sync::Arc;
 use std::time::Duration;

@@ -7,9 +7,10 @@ pub mod held;
 pub mod orphans;
 pub mod tracing;
 
-use std::sync::LazyLock;
 use std::sync::atomic::AtomicUsize;
+use std::sync::{LazyLock, Mutex};
 
+use alcoll_core::Error;
 use alcoll_runtime::Runtime;
 
 /// A static, since CPython passes nothing of ours to `Py_AtExit`'s hook, to a method of the table
@@ -28,6 +29,9 @@ pub struct CensusGate {
 pub struct State {
     pub runtime: Runtime,
     pub census: CensusGate,
+    /// How many `Rescue` blocks the main thread is in, and the failure that it is to get. The device's
+    /// watchdog locks this too.
+    pub rescues: Mutex<(usize, Option<Error>)>,
     held: held::Held,
     orphans: orphans::Orphans,
     tracing: tracing::Tracing,

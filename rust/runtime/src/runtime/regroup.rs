@@ -2,18 +2,19 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::thread;
 use std::time::Duration;
 
 use alcoll_core::{
     Error, ErrorKind, Level, Result, Settings, World, bail, link_timeout, lock, log, name_ranks,
 };
-use alcoll_device::LeaveReason;
+use alcoll_device::{Hold, LeaveReason};
 use alcoll_launch::{Identity, Launcher};
 use alcoll_regroup::{Card, Entry, Exit, Member, News, Node, Seat};
 use alcoll_tcp::{Address, TcpStartup, make_room};
 
 use super::{Runtime, mark};
-use crate::frontend::{Frontend, block};
+use crate::frontend::{Frontend, Standalone, block};
 use crate::job::{self, Change, Job, Options};
 use crate::membership::{Membership, Watcher, cards, data_address};
 use crate::registry::{Backends, Selection};
@@ -49,6 +50,28 @@ impl Runtime {
         self.regroup_with(frontend, timeout, Vec::new())
     }
 
+    /// For a program that waits for a blocked device, and so cannot come to a regroup. If `interrupt`
+    /// says that the program will get the failure before anything else, a thread goes in its place as
+    /// far as the freeing of the device. This does not block.
+    pub fn rescue(&self, interrupt: impl FnOnce() -> bool) {
+        let Some(job) = self.with_job(Arc::clone) else {
+            return;
+        };
+        let Ok(membership) = job.membership.clone() else {
+            return;
+        };
+        if job.is_rescued.load(Relaxed) || !interrupt() {
+            return;
+        }
+        job.is_rescued.store(true, Relaxed);
+        let timeout = job.communicator().timeout();
+        // If either fails, the device stays blocked, and the watchdog ends the process.
+        let go = move || drop(agree(&Standalone, &job, &membership, timeout, Vec::new()));
+        let _ = thread::Builder::new()
+            .name("alcoll-rescue".into())
+            .spawn(go);
+    }
+
     pub(super) fn regroup_with(
         &self,
         frontend: &dyn Frontend,
@@ -70,7 +93,6 @@ impl Runtime {
         self.exclusively(frontend, is_replaced, || {
             let timeout = timeout.unwrap_or(old.communicator().timeout());
             let agreed = agree(frontend, &old, &membership, timeout, newcomers);
-            alcoll_device::end_hold();
             (agreed.and_then(|seat| self.succeed(frontend, &old, membership.clone(), &seat)))
                 .inspect_err(|_| membership.close())
         })
@@ -168,6 +190,7 @@ impl Runtime {
             watcher,
             identity,
             change,
+            is_rescued: false.into(),
             attachment: Default::default(),
         });
         if self.is_exiting() || self.with_job(Arc::as_ptr) != old.map(Arc::as_ptr) {
@@ -227,7 +250,7 @@ fn identity_of(seat: &Seat, cards: &[Card], job: String) -> Identity {
     }
 }
 
-/// Ends the world's communicators, and waits for the next view.
+/// Ends the world's communicators, waits for the next view, and frees the device. It may be repeated.
 fn agree(
     frontend: &dyn Frontend,
     old: &Job,
@@ -242,7 +265,7 @@ fn agree(
     let silence = link_timeout()?;
     block(frontend, |interrupt| {
         let loss = old.world.abandon(&Error::new(ErrorKind::Peer, &call));
-        alcoll_device::hold(old.communicator());
+        let hold = Hold::new(old.communicator());
         let entry = Entry {
             timeout,
             silence,
@@ -260,8 +283,10 @@ fn agree(
         let next =
             |node: &Node| (node.seat().filter(|it| it.view.epoch > old.change.epoch)).cloned();
         (membership.agent).with(|node, now| next(node).is_none().then(|| node.enter(now, entry)));
-        membership.agent.wait(interrupt, |node, _| {
+        let seat = membership.agent.wait(interrupt, |node, _| {
             (next(node).map(Ok)).or_else(|| node.exit().map(|exit| Err(explain(exit, rank))))
-        })?
+        })??;
+        hold.into_iter().for_each(Hold::free);
+        Ok(seat)
     })?
 }

@@ -137,6 +137,7 @@ impl Runtime {
             watcher,
             change,
             identity,
+            is_rescued: false.into(),
             attachment: OnceLock::new(),
         })
     }
