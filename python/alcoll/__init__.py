@@ -6,7 +6,7 @@ Start a script with `alcoll run -n 4 python train.py`, torchrun, mpirun or srun,
 
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-from alcoll import _exits, _tracing
+from alcoll import _exits, _regroup, _tracing
 from alcoll._native import (
     BackendError,
     Change,
@@ -39,7 +39,6 @@ from alcoll._native import (
     recv,
     reduce,
     reduce_scatter,
-    regroup,
     scatter,
     send,
     sendrecv,
@@ -48,6 +47,7 @@ from alcoll._native import (
     world,
 )
 from alcoll._plan import build_info
+from alcoll._regroup import regroup
 from alcoll._spawn import spawn
 
 __all__ = [
@@ -94,16 +94,18 @@ __all__ = [
 ]
 
 if _TYPE_CHECKING:
+    from alcoll import elastic as elastic
     from alcoll import ray as ray
 else:
 
     def __getattr__(name: str) -> object:
-        if name != "ray":
+        if name not in ("elastic", "ray"):
             raise AttributeError(f"module 'alcoll' has no attribute {name!r}")
-        import alcoll.ray
+        import importlib
 
-        return alcoll.ray
+        return importlib.import_module(f"alcoll.{name}")
 
 
 _exits.watch()
 _tracing.install()
+_regroup.install()

@@ -19,7 +19,7 @@ from alcoll._c10d.shortcuts import SHORTCUTS
 from alcoll._c10d.tensors import copy_out
 from alcoll._c10d.waiters import Waiter
 from alcoll._c10d.work import DONE, FOREVER, Batch, Work, finish_all, pinned
-from alcoll._native import Communicator, Groups
+from alcoll._native import Communicator, Groups, epoch
 
 # These may lose a Work that only C++ holds, and may not say that a call is to block.
 _IS_OLD = torch.__version__ < "2.10"
@@ -58,7 +58,7 @@ class State:
     """What a group's ProcessGroup and Backend have in common."""
 
     def __init__(self, comm: Communicator, timeout: float) -> None:
-        self.comm, self.timeout = comm, timeout
+        self.comm, self.timeout, self.epoch = comm, timeout, epoch()
         self.waiter, self.messages = Waiter(), Messages(comm)
         # The calls so far, which torch calls the sequence number.
         self.count = 0

@@ -21,7 +21,12 @@ def own_host(store: Any) -> str:
         store = store.underlying_store
     if not hasattr(store, "host"):
         return os.environ.get("MASTER_ADDR", "").strip() or socket.gethostname()
-    name, ours = str(store.host).strip("[]"), []
+    return host_towards(str(store.host).strip("[]"))
+
+
+def host_towards(name: str) -> str:
+    """This host, on the network that leads to that one."""
+    ours = []
     with contextlib.suppress(OSError):
         for family, kind, _, _, address in socket.getaddrinfo(name, 1, type=socket.SOCK_DGRAM):
             # This sends nothing. It shows which of our addresses leads there.

@@ -10,6 +10,7 @@ import sys
 import weakref
 from collections.abc import Callable
 
+from alcoll import _regroup
 from alcoll._native import MismatchError, fail_at_exit
 
 # The mismatches of dropped works. The next call raises them.
@@ -61,3 +62,5 @@ def _forget() -> None:
 
 
 os.register_at_fork(after_in_child=_forget)
+# A program that regroups knows that its groups have ended.
+_regroup.after_each(_fatal.clear)

@@ -15,7 +15,7 @@ from alcoll._c10d.opaque import is_ours, opaque
 from alcoll._c10d.tensors import Copies, copy_out
 from alcoll._c10d.unraised import UnraisedError
 from alcoll._c10d.waiters import TICK, Waiter
-from alcoll._native import CollectiveTimeout, MismatchError
+from alcoll._native import CollectiveTimeout, MismatchError, epoch
 
 
 class Pending(Protocol):
@@ -189,7 +189,10 @@ class Work(dist.Work):
         state = self.origin[2]
         # Calls up to now may have come before the failure.
         count = state.count if state else 0
-        return lambda: state is not None and (state.has_failed or state.count > count)
+        return lambda: (
+            state is not None
+            and (state.has_failed or state.count > count or state.epoch != epoch())
+        )
 
     def _hear(self, error: Exception | None = None) -> None:
         self._is_heard = True

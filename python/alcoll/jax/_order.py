@@ -86,7 +86,8 @@ def install() -> None:
             if effect.place != _place():
                 raise _native.Error(
                     "this function was traced as rank {} of {}, and is now run as rank {} of {}. "
-                    "Call jax.clear_caches() after init().".format(*effect.place, *_place())
+                    "Call jax.clear_caches() after init(), and lower() a function again after a "
+                    "regroup.".format(*effect.place, *_place())
                 )
         return give(self, effect, *rest, **options)
 

@@ -23,8 +23,8 @@ def read(comm: _native.Communicator) -> Any:
 
 
 def _key(comm: _native.Communicator) -> str:
-    """It holds the name, which is all that a graph knows of a communicator."""
-    return _native.describe(comm, "barrier", "")
+    """The name, by which a graph finds a communicator. Each world uses the same ones again."""
+    return _native.describe(comm, "barrier", "").rpartition(" ")[2]
 
 
 def _handle(comm: _native.Communicator) -> Any:

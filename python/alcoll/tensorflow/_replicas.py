@@ -14,6 +14,7 @@ from typing import Any
 import tensorflow as tf
 
 import alcoll
+from alcoll import _regroup
 from alcoll.tensorflow import _order
 from alcoll.tensorflow._call import Call
 from alcoll.tensorflow._checksum import checksum
@@ -134,6 +135,15 @@ def of_model(weights: Iterable[Any]) -> list[Replicas]:
     ours = set(map(id, weights))
     return [each for each in list(_all.values()) if not ours.isdisjoint(map(id, each.weights))]
 
+
+def _reopen_all() -> None:
+    """A loss may have let only some ranks finish their step, and a newcomer has counted none."""
+    with tf.init_scope():
+        for replicas in list(_all.values()):
+            replicas.reopen()
+
+
+_regroup.after_each(_reopen_all)
 
 _of_tapes: dict[tuple[object, ...], Replicas] = {}
 

@@ -7,6 +7,7 @@ from typing import Any, Self
 import tensorflow as tf
 
 import alcoll
+from alcoll._native import is_newcomer
 from alcoll.tensorflow import _replicas
 from alcoll.tensorflow._reducer import Average, Compression, Reducer
 from alcoll.tensorflow._watching import is_variable
@@ -67,7 +68,8 @@ def broadcast_variables(
     variables: Iterable[Any], root_rank: int = 0, *, comm: alcoll.Communicator | None = None
 ) -> None:
     """Assigns the root's values to every rank's variables, in one call."""
-    if variables := list(variables):
+    # A newcomer gets them from its State, once it is admitted.
+    if (variables := list(variables)) and (comm or not is_newcomer()):
         (comm or alcoll.world()).broadcast_(variables, root_rank)
 
 

@@ -31,6 +31,12 @@ class Auditor:
     def doubt(self) -> None:
         self._trusted = 0
 
+    def start_over(self) -> None:
+        """After a regroup. The loss may have let only some ranks finish their step."""
+        self._is_wary = self._is_behind = False
+        if not self._has_parted:
+            self.doubt()
+
     def part(self) -> None:
         """For a step that is meant to use each rank's own gradients."""
         self._trusted, self._has_parted = len(self._reducer.parameters), True

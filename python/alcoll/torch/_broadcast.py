@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from alcoll._native import Communicator, world
+from alcoll._native import Communicator, is_newcomer, world
 from alcoll.torch import _notes
 
 
@@ -42,7 +42,9 @@ def broadcast_parameters(
         if tensor is not None:
             # Two models' parameters may be chained.
             tensors[(name, index) if name in tensors else name] = tensor
-    _overwrite(comm or world(), tensors, root_rank)
+    # A newcomer gets them from its State, once it is admitted.
+    if comm or not is_newcomer():
+        _overwrite(comm or world(), tensors, root_rank)
 
 
 class _Packer(pickle.Pickler):
@@ -88,6 +90,8 @@ def broadcast_optimizer_state(
 
     `model` is Horovod's and is not needed.
     """
+    if comm is None and is_newcomer():
+        return
     comm = comm or world()
     device = _notes.device_among(p for group in optimizer.param_groups for p in group["params"])
     is_root, file = comm.rank() == root_rank, io.BytesIO()

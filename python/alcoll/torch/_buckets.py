@@ -1,12 +1,12 @@
 """Groups of gradients that travel in one call."""
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from alcoll._native import Communicator
+from alcoll._native import Communicator, Error, is_newcomer, world
 from alcoll.torch._compression import Compressor
 
 
@@ -84,10 +84,30 @@ def _current_stream(device: torch.device) -> Any:
     return torch.get_device_module(device).current_stream(device)
 
 
-class ReduceConfig(NamedTuple):
-    comm: Communicator
-    op: str
-    compression: Compressor
+class ReduceConfig:
+    """`parent` is None for the world of the day."""
+
+    def __init__(self, parent: Communicator | None, op: str, compression: Compressor) -> None:
+        self.op, self.compression, self._follows_world = op, compression, parent is None
+        # Buckets leave at moments that differ by rank, so they cannot share an order with other
+        # calls.
+        self._comm = None if parent is None and is_newcomer() else (parent or world()).dup()
+
+    @property
+    def comm(self) -> Communicator:
+        """Collective at its first use in a new world."""
+        if self._comm is None:
+            if not self._follows_world:
+                raise Error(
+                    "this DistributedOptimizer was given a communicator from before the last "
+                    "regroup. Leave comm= out for one that follows the world, or make a new "
+                    "optimizer with a new communicator."
+                )
+            self._comm = world().dup()
+        return self._comm
+
+    def disconnect(self) -> None:
+        self._comm = None
 
 
 class BucketCall:

@@ -51,7 +51,8 @@ def _communicator(place: list[int]) -> Communicator:
     if (comm.rank(), comm.size()) != (rank, size):
         raise Error(
             f"this graph was compiled for rank {rank} of {size}, which is now rank {comm.rank()} "
-            f"of {comm.size()}. Call torch.compiler.reset() after joining another job."
+            f"of {comm.size()}. Call torch.compiler.reset() after joining another job, and "
+            "export a program again after a regroup."
         )
     return comm
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, cast
@@ -11,7 +12,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from alcoll._native import Communicator, world
+from alcoll import _regroup
+from alcoll._native import Communicator
 from alcoll.torch._audit import Auditor
 from alcoll.torch._buckets import ReduceConfig
 from alcoll.torch._compression import Compression, Compressor
@@ -25,6 +27,7 @@ class Distributed(Optimizer):
     _alcoll_auditor: Auditor
     _alcoll_names: dict[int, str]
     _alcoll_skips = False
+    _alcoll_scaler: weakref.ref[Any] | None = None
 
     def synchronize(self) -> None:
         """Reduce the gradients now, unless backward() has done so."""
@@ -92,8 +95,23 @@ class Distributed(Optimizer):
         self._before_use()
         if self._alcoll_skips or not isinstance(loss, Tensor | float):
             return loss
-        comm, op, _ = self._alcoll_reducer.config
-        return comm.allreduce(loss.detach() if isinstance(loss, Tensor) else loss, op)
+        config = self._alcoll_reducer.config
+        return config.comm.allreduce(loss.detach() if isinstance(loss, Tensor) else loss, config.op)
+
+
+_all: weakref.WeakSet[Distributed] = weakref.WeakSet()
+
+
+def _start_over() -> None:
+    for optimizer in list(_all):
+        optimizer._alcoll_reducer.start_over()
+        optimizer._alcoll_auditor.start_over()
+        # Or it would take the next gradients for the dropped ones, which it may have unscaled.
+        scaler = optimizer._alcoll_scaler and optimizer._alcoll_scaler()
+        getattr(scaler, "_per_optimizer_states", {}).pop(id(optimizer), None)
+
+
+_regroup.after_each(_start_over)
 
 
 def _distribute_step(plain: type[Optimizer], patched: Callable[..., Any] | None) -> Any:
@@ -130,6 +148,7 @@ def _teach_grad_scaler() -> None:
         @functools.wraps(method)
         def wrapper(scaler: Any, optimizer: Any, *arguments: Any, **keywords: Any) -> Any:
             if isinstance(optimizer, Distributed) and scaler.is_enabled():
+                optimizer._alcoll_scaler = weakref.ref(scaler)
                 optimizer._before_use()
             return method(scaler, optimizer, *arguments, **keywords)
 
@@ -198,10 +217,7 @@ def DistributedOptimizer(
     pairs = [] if named_parameters is None else list(named_parameters)
     names = {} if named_parameters is None else _names(optimizer, pairs)
 
-    # Buckets leave at moments that differ by rank, so they cannot share an order with other calls.
-    reducer = Reducer(
-        ReduceConfig((comm or world()).dup(), op, compression), passes, capacity, sparse_as_dense
-    )
+    reducer = Reducer(ReduceConfig(comm, op, compression), passes, capacity, sparse_as_dense)
     plain = type(optimizer)
     step = _distribute_step(plain, vars(optimizer).pop("step", None))
     # The object stays the same, so that schedulers and hooks made earlier keep working.
@@ -214,5 +230,6 @@ def DistributedOptimizer(
         reducer.track(parameter, names.get(id(parameter)))
     frozen = {name: x for name, x in pairs if not x.requires_grad}
     result._alcoll_auditor = Auditor(reducer, frozen)
+    _all.add(result)
     _teach_grad_scaler()
     return result

@@ -205,10 +205,7 @@ class Reducer:
                 )
                 raced = self._finish()
             except Error:
-                # Keeps the later calls' errors, which say the same, from being printed.
-                for call in self._calls:
-                    with contextlib.suppress(Error):
-                        call.handle.wait()
+                self._abandon_calls()
                 raise
             finally:
                 self._clear()
@@ -220,6 +217,29 @@ class Reducer:
                     "reduced, so it is spoiled. Change a gradient in its own parameter's "
                     "register_post_accumulate_grad_hook, or after backward()."
                 )
+
+    def _abandon_calls(self) -> None:
+        """Keeps their errors, of which the program has had one, from being printed."""
+        for call in self._calls:
+            with contextlib.suppress(Error):
+                call.handle.wait()
+
+    def start_over(self) -> None:
+        """After a regroup: drops the step in progress, and all that a newcomer would not know.
+
+        The next round has no buckets, so its first call comes where the ranks wait for each other
+        anyway, and can make the new communicator.
+        """
+        with self._lock:
+            self._abandon_calls()
+            self._clear()
+            self.config.disconnect()
+            self.steps, self._order, self._buckets = 0, [], []
+            self.results = self._spent = None
+            self._is_synchronized = False
+            # Each may be this rank's own, reduced, or anything between.
+            for parameter in self.parameters:
+                parameter.grad = None
 
     def note_results(self) -> None:
         self.results = _edits.Results(self.parameters, self.config.op == "sum")

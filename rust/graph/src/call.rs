@@ -69,15 +69,22 @@ impl Descriptor {
         results: Results<'_>,
         memory: Memory,
     ) -> Result<()> {
-        let (communicator, preference) = job::communicator(&self.communicator)?;
+        let (communicator, preference) = job::communicator(&self.communicator, self.place.epoch)?;
         communicator.check_usable()?;
+        let (rank, size) = (communicator.rank(), communicator.size());
+        if (rank, size) != (self.place.rank, self.place.size) {
+            let problem = format!(
+                "this function was traced as rank {} of {}, and is now run as rank {rank} of {size}. Trace it again; for a concrete function, call get_concrete_function again.",
+                self.place.rank, self.place.size
+            );
+            return Err(self.refuse(&communicator, Error::new(ErrorKind::Unusable, problem)));
+        }
         let mut call = Call::new(self.kind);
         (call.algorithm, call.inputs) = (self.algorithm, inputs);
         if splits.is_some() || !self.structure.is_empty() {
             let extras = call.extras.get_or_insert_default();
             (extras.splits, extras.structure) = (splits, self.structure.clone());
         }
-        let (rank, size) = (communicator.rank(), communicator.size());
         // An exchange of an empty nesting looks like one that was given no outputs.
         let mut none = |_| Ok(Tensors::new());
         let allocate: Allocator<'_> = match results {
@@ -114,7 +121,7 @@ impl Descriptor {
 
     /// Takes the turn of a call that the kernel cannot make, so that the peers' calls fail too.
     pub fn reject(&self, error: Error) -> Error {
-        match job::communicator(&self.communicator) {
+        match job::communicator(&self.communicator, self.place.epoch) {
             Ok((communicator, _)) if communicator.check_usable().is_ok() => {
                 self.refuse(&communicator, error)
             }

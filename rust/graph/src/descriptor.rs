@@ -5,7 +5,7 @@ use std::fmt;
 use alcoll_core::{Algorithm, Error, ErrorKind, Kind, Op, Result};
 
 /// Saved graphs and compilation caches hold this text, so a new form needs a new word.
-const FORM: &str = "v1";
+const FORM: &str = "v2";
 
 /// A call as it was traced.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -18,6 +18,37 @@ pub struct Descriptor {
     pub structure: String,
     /// The communicator's name, which means the same in every run of a program.
     pub communicator: String,
+    /// What the graph's shapes and constants may rest on.
+    pub place: Place,
+}
+
+/// Where a call was traced.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Place {
+    /// In the communicator.
+    pub rank: usize,
+    /// Of the communicator.
+    pub size: usize,
+    /// The world's, since each world uses the same names again. None for the world itself.
+    pub epoch: Option<u64>,
+}
+
+impl Place {
+    fn read(text: &str) -> Option<Self> {
+        let mut numbers = text.splitn(3, '/');
+        Some(Self {
+            rank: numbers.next()?.parse().ok()?,
+            size: numbers.next()?.parse().ok()?,
+            epoch: numbers.next().map(str::parse).transpose().ok()?,
+        })
+    }
+}
+
+impl fmt::Display for Place {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "{}/{}", self.rank, self.size)?;
+        self.epoch.map_or(Ok(()), |epoch| write!(out, "/{epoch}"))
+    }
 }
 
 /// The algorithms that a user may name for this kind of call.
@@ -56,7 +87,7 @@ impl Descriptor {
     }
 
     fn read(text: &str) -> Option<Self> {
-        let mut words = text.splitn(7, ' ');
+        let mut words = text.splitn(8, ' ');
         words.next().filter(|&form| form == FORM)?;
         let (name, op, root) = (words.next()?, words.next()?, words.next()?);
         let op = Op::ALL.into_iter().find(|each| each.name() == op)?;
@@ -73,6 +104,7 @@ impl Descriptor {
             kind,
             algorithm,
             structure: String::from_utf8(bytes?).ok()?,
+            place: Place::read(words.next()?)?,
             communicator: words.next()?.to_owned(),
         })
     }
@@ -92,7 +124,7 @@ impl fmt::Display for Descriptor {
         for byte in self.structure.bytes() {
             write!(out, "{byte:02x}")?;
         }
-        write!(out, " {}", self.communicator)
+        write!(out, " {} {}", self.place, self.communicator)
     }
 }
 
@@ -102,12 +134,17 @@ mod tests {
 
     #[test]
     fn the_stored_form_is_read_and_written() {
-        let text = "v1 allreduce avg 0 ring x7b27c3a9273a20007d world/split3:-1";
+        let text = "v2 allreduce avg 0 ring x7b27c3a9273a20007d 1/4/2 world/split3:-1";
         let descriptor = Descriptor {
             kind: Kind::Allreduce { op: Op::Avg },
             algorithm: Some(Algorithm::Ring),
             structure: "{'é': \0}".into(),
             communicator: "world/split3:-1".into(),
+            place: Place {
+                rank: 1,
+                size: 4,
+                epoch: Some(2),
+            },
         };
         assert_eq!(Descriptor::parse(text).unwrap(), descriptor);
         assert_eq!(descriptor.to_string(), text);
@@ -117,12 +154,14 @@ mod tests {
     fn other_text_is_refused() {
         for text in [
             "",
-            "v2 allreduce sum 0 auto x world",
-            "v1 send sum 0 auto x world",
-            "v1 broadcast sum 0 ring x world",
-            "v1 allreduce sum 0 auto x5 world",
-            "v1 allreduce sum 0 auto xé0 world",
-            "v1 allreduce sum 0 auto x",
+            "v1 allreduce sum 0 auto x 0/1 world",
+            "v2 send sum 0 auto x 0/1 world",
+            "v2 broadcast sum 0 ring x 0/1 world",
+            "v2 allreduce sum 0 auto x5 0/1 world",
+            "v2 allreduce sum 0 auto xé0 0/1 world",
+            "v2 allreduce sum 0 auto x 0 world",
+            "v2 allreduce sum 0 auto x 0/1/2/3 world",
+            "v2 allreduce sum 0 auto x 0/1",
         ] {
             assert!(Descriptor::parse(text).is_err(), "{text}");
         }
@@ -135,8 +174,8 @@ mod fuzz {
 
     use super::*;
 
-    const NEARLY: &str = "v1 (allreduce|broadcast|reduce|barrier|send) (sum|avg|) [-+]?[0-9]{1,21} \
-        (auto|ring|binomial_tree) x([0-7][0-9a-f]|[+é ]){0,3} \\PC{0,4}";
+    const NEARLY: &str = "v2 (allreduce|broadcast|reduce|barrier|send) (sum|avg|) [-+]?[0-9]{1,21} \
+        (auto|ring|binomial_tree) x([0-7][0-9a-f]|[+é ]){0,3} [0-9](/[0-9]){0,3} \\PC{0,4}";
 
     proptest! {
         #[test]
@@ -150,9 +189,9 @@ mod fuzz {
         }
 
         #[test]
-        fn any_names_survive(structure: String, communicator: String, root: usize) {
-            let kind = Kind::Broadcast { root };
-            let descriptor = Descriptor { kind, algorithm: None, structure, communicator };
+        fn any_names_survive(structure: String, communicator: String, root: usize, epoch: Option<u64>) {
+            let (kind, place) = (Kind::Broadcast { root }, Place { rank: 0, size: 1, epoch });
+            let descriptor = Descriptor { kind, algorithm: None, structure, communicator, place };
             prop_assert_eq!(Descriptor::parse(&descriptor.to_string())?, descriptor);
         }
     }

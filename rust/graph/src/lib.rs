@@ -8,6 +8,6 @@ pub mod tensorflow;
 pub mod xla;
 
 pub use call::{Memory, Results, guard};
-pub use descriptor::{Descriptor, portable_algorithms};
-pub use job::attach;
+pub use descriptor::{Descriptor, Place, portable_algorithms};
+pub use job::{attach, place_of};
 pub use signal::watch_interrupts;

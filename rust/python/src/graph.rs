@@ -53,6 +53,7 @@ pub fn describe(
         algorithm: arguments::algorithm(algorithm, kind)?,
         structure,
         communicator: communicator.name().to_owned(),
+        place: alcoll_graph::place_of(&communicator).map_err(raise)?,
     };
     Ok(descriptor.to_string())
 }
