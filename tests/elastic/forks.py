@@ -22,7 +22,7 @@ def die():
 
 
 def meet(name):
-    """Before a kill outside `run`: one rank's regroup would fail a call that another is still in."""
+    """Before a kill outside `run`: a regroup would fail a call that another rank is still in."""
     rank, size = alcoll.rank(), alcoll.size()
     post(f"{name}.{rank}")
     wait_for(*(f"{name}.{each}" for each in range(size)))

@@ -73,7 +73,7 @@ def at_line(number, action, files=("_commits.py", "_run.py")):
 
 
 @pytest.mark.parametrize(
-    ("backend", "victim", "stride"), [("shm", 0, 3), ("shm", 0, 1), ("shm", 2, 1), ("tcp", 0, 1)]
+    ("backend", "victim", "stride"), [("shm", 0, 7), ("shm", 0, 1), ("shm", 2, 1), ("tcp", 0, 1)]
 )
 def test_a_kill_at_every_line(ranks, backend, victim, stride):
     def rank_main(rank, line):

@@ -3,7 +3,7 @@
 import re
 import traceback
 
-from alcoll._native import CollectiveTimeout, Error, PeerError
+from alcoll._native import CollectiveTimeout, DeadlockError, Error, PeerError
 
 _FRAMEWORKS = ("tensorflow", "keras", "jax", "jaxlib", "torch")
 # Graphs and futures keep only an error's text, in which its name leads the message.
@@ -13,6 +13,9 @@ _XLA_STATUS = re.compile(r"[A-Z_]{4,}: ")
 
 
 def is_loss(error: Exception) -> bool:
+    # All ranks are alive then, and would come to the same place again.
+    if isinstance(error, DeadlockError):
+        return False
     if isinstance(error, Error):
         return isinstance(error, PeerError | CollectiveTimeout)
     kind, text = type(error), str(error)

@@ -72,7 +72,7 @@ impl Descriptor {
         let (communicator, preference) = job::communicator(&self.communicator, self.place.epoch)?;
         communicator.check_usable()?;
         let (rank, size) = (communicator.rank(), communicator.size());
-        if (rank, size) != (self.place.rank, self.place.size) {
+        if job::has_regrouped() && (rank, size) != (self.place.rank, self.place.size) {
             let problem = format!(
                 "this function was traced as rank {} of {}, and is now run as rank {rank} of {size}. Trace it again; for a concrete function, call get_concrete_function again.",
                 self.place.rank, self.place.size

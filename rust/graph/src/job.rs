@@ -23,6 +23,10 @@ pub fn runtime() -> Option<&'static Runtime> {
     LENT.get().map(|lent| lent.0)
 }
 
+pub fn has_regrouped() -> bool {
+    runtime().is_some_and(|it| it.epoch() > 0)
+}
+
 /// For a call that is being traced. Refuses a communicator of an earlier world.
 pub fn place_of(communicator: &Arc<Communicator>) -> Result<Place> {
     let read = |it: &Runtime| it.with_job(|job| (job.communicator().clone(), job.change.epoch));
