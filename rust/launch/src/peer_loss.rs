@@ -73,11 +73,6 @@ impl LossReports {
         self.collect();
         self.ranks.remove(&rank)
     }
-
-    /// The ranks have regrouped, so earlier losses explain no later failure.
-    pub fn clear(&mut self) {
-        self.ranks.clear();
-    }
 }
 
 impl AsFd for LossReports {

@@ -53,7 +53,7 @@ pub struct Notices {
     pub waiting: Vec<(u64, String)>,
     /// Whether this process is to leave at the next commit.
     pub is_retiring: bool,
-    /// If the first world could not start, the processes that are to start one; ascending.
+    /// If the first world could not start, the first ranks that are left to start one; ascending.
     pub founders: Vec<(u64, String)>,
 }
 

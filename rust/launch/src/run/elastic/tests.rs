@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 use proptest::collection::vec;
 use proptest::prelude::*;
 
-use super::policy::{LEFT_OUT_GRACE, RETIREMENT_GRACE};
+use super::policy::{FINISHING_GRACE, LEFT_OUT_GRACE, RETIREMENT_GRACE};
 use super::*;
 use crate::run::ranks::{Order, Report};
 use crate::run::verdict::{Failure, Verdict};
@@ -211,7 +211,19 @@ fn ranks_do_not_wait_for_a_successor_to_one_that_finished() {
     let mut job = Job::running("a3", "a3", [3, 3, 9]);
     job.exit(1, 0);
     let failed = "1: the job is down to 2 ranks, below --min-ranks 3, and a rank has finished";
-    assert_eq!(job.world(2, &[0, 2]), [failed, "Close"]);
+    assert_eq!(job.world(2, &[0, 2]), NOTHING);
+    assert_eq!(job.after(FINISHING_GRACE), [failed, "Close"]);
+}
+
+#[test]
+fn a_rank_that_left_has_finished_but_one_that_was_dropped_is_lost() {
+    let mut job = Job::running("a4", "a4", [4, 4, 9]);
+    job.world(2, &[0, 1]);
+    assert_eq!(job.end(2, None, true), ["start 4 in a2"]);
+    assert_eq!(job.exit(3, 0), NOTHING);
+    assert_eq!(job.exit(0, 0), NOTHING);
+    assert_eq!(job.after(FINISHING_GRACE), NOTHING);
+    assert_eq!(job.exit(1, 0), ["Close", "Dismiss(4)"]);
 }
 
 #[test]
@@ -245,19 +257,18 @@ fn after_an_interrupt_failures_count_as_in_any_job() {
 }
 
 #[test]
-fn founders_are_published_once_all_first_ranks_and_enough_others_have_offered() {
+fn the_first_ranks_that_are_left_become_founders_once_all_have_offered() {
     let mut job = Job::starting("a3", "a3", [3, 3, 1]);
     assert_eq!(job.kill(0), ["MarkExit(0)", "start 3 in a0"]);
     assert_eq!(job.offer(2), ["MarkExit(2)", "waiting [2]"]);
-    assert_eq!(job.offer(1), ["MarkExit(1)", "waiting [1, 2]"]);
-    assert_eq!(job.offer(3), ["founders [1, 2, 3]"]);
+    assert_eq!(job.offer(3), ["waiting [2, 3]"]);
+    assert_eq!(job.offer(1), ["MarkExit(1)", "founders [1, 2]"]);
     assert_eq!(job.world(0, &[0, 1, 2]), NOTHING);
 
     let mut job = Job::starting("a3", "a3", [1, 3, 1]);
     job.kill(0);
     job.offer(1);
-    assert_eq!(job.offer(3), ["waiting [1, 3]"]);
-    assert_eq!(job.kill(2), ["MarkExit(2)", "founders [1, 3]"]);
+    assert_eq!(job.kill(2), ["MarkExit(2)", "founders [1]"]);
 }
 
 #[test]

@@ -1,7 +1,9 @@
 //! The ranks that are this process's children: starting, signalling and reaping them, and ending
 //! what they leave behind.
 
-use std::collections::{HashMap, VecDeque};
+mod elastic;
+
+use std::collections::HashMap;
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::os::unix::net::UnixDatagram;
 use std::time::{Duration, Instant};
@@ -12,15 +14,14 @@ use rustix::process::{Pid, Signal};
 use super::descendants::{self, Groups};
 use super::inbox::{Event, Watch};
 use super::output::Output;
-use super::ranks::{Newcomer, Order, Ranks, Report, Stage};
-use super::remains::Remains;
+use super::ranks::{Order, Ranks, Report, Stage};
 use super::spawn::{Seat, Spawner};
 use super::verdict::{Failure, Verdict};
 use super::{Plan, Site};
 use crate::peer_loss::LossReports;
 use crate::procfs::Stat;
-use crate::supervision::{Heard, Listener};
 use crate::{Terms, exit_mark};
+use elastic::Elastic;
 
 /// For what ranks leave behind to end by itself, as a `tee` does, before SIGTERM.
 const LEFTOVER_GRACE: Duration = Duration::from_millis(200);
@@ -41,19 +42,6 @@ enum Sweep {
     Waiting(Instant),
     Terminating(Instant),
     Killing(Instant),
-}
-
-/// What a host of an elastic job has besides.
-struct Elastic {
-    terms: Terms,
-    listener: Listener,
-    remains: Remains,
-    /// Whether newcomers may still come.
-    is_open: bool,
-    /// Those that have yet to be started.
-    newcomers: VecDeque<Newcomer>,
-    /// For those on slots that the first plan lacks.
-    wider_plan: Option<Plan>,
 }
 
 pub(super) struct LocalRanks {
@@ -81,18 +69,8 @@ pub(super) struct LocalRanks {
 impl LocalRanks {
     /// Rank 0 reads `stdin`, or else this process's own. An elastic job has `terms`.
     pub fn new(plan: Plan, stdin: Option<OwnedFd>, terms: Option<Terms>) -> io::Result<Self> {
-        let elastic = |terms| -> io::Result<_> {
-            Ok(Elastic {
-                terms,
-                listener: Listener::new(&plan.job)?,
-                remains: Remains::default(),
-                is_open: true,
-                newcomers: VecDeque::new(),
-                wider_plan: None,
-            })
-        };
         Ok(Self {
-            elastic: terms.map(elastic).transpose()?,
+            elastic: terms.map(|it| Elastic::new(it, &plan)).transpose()?,
             spawner: Spawner::new(plan.ranks.len(), stdin)?,
             stage: Stage::Starting,
             next: (!plan.ranks.is_empty()).then_some(0),
@@ -127,41 +105,12 @@ impl LocalRanks {
         }
     }
 
-    fn start_newcomer(&mut self, newcomer: &Newcomer, output: &mut Output) {
-        let seat = Seat {
-            rank: newcomer.rank,
-            size: newcomer.size,
-            local_rank: newcomer.slot,
-            local_size: newcomer.slots,
-            ticket: None,
-        };
-        if let Err(error) = self.spawn(newcomer.process, seat, output) {
-            let program = self.plan.program.display();
-            let failure = Failure::Other(format!("cannot start {program}: {error}"));
-            self.exited(newcomer.process, Some(failure));
-        }
-    }
-
     fn spawn(&mut self, process: usize, mut seat: Seat, output: &mut Output) -> io::Result<()> {
-        let (mut plan, rank) = (&self.plan, seat.rank);
-        if let Some(elastic) = &mut self.elastic {
-            let terms = Terms {
-                process: process as u64,
-                is_newcomer: process >= plan.size,
-                ..elastic.terms.clone()
-            };
-            seat.ticket = Some(
-                elastic
-                    .listener
-                    .issue(terms, plan.job_at(seat.size), rank)?,
-            );
-            if seat.local_rank >= plan.ranks.len() {
-                let kept =
-                    (elastic.wider_plan.take()).filter(|it| it.ranks.len() == seat.local_size);
-                let wider = kept.map_or_else(|| plan.divided(seat.local_size), Ok)?;
-                plan = elastic.wider_plan.insert(wider);
-            }
-        }
+        let rank = seat.rank;
+        let plan = match &mut self.elastic {
+            Some(elastic) => elastic.prepare(process, &mut seat, &self.plan)?,
+            None => &self.plan,
+        };
         let child = self.spawner.spawn(plan, seat)?;
         self.running.insert(child.pid, process);
         output.add(rank, child.stdout, child.stderr);
@@ -187,56 +136,6 @@ impl LocalRanks {
             failure,
             lost_peer: self.loss_reports.take(process),
         });
-    }
-
-    fn pass_on_statements(&mut self) {
-        let heard = (self.elastic.as_mut()).map(|elastic| elastic.listener.take_heard());
-        for heard in heard.into_iter().flatten() {
-            self.reports.push(match heard {
-                Heard::Offer(process, card) => Report::Offer(process, card),
-                Heard::World(epoch, members) => {
-                    self.loss_reports.clear();
-                    Report::World(epoch, members)
-                }
-            });
-        }
-    }
-
-    fn dismiss(&mut self, process: usize) {
-        let Some(elastic) = &mut self.elastic else {
-            return;
-        };
-        let unstarted = (elastic.newcomers.iter()).position(|it| it.process == process);
-        if let Some(at) = unstarted {
-            elastic.newcomers.remove(at);
-            return self.exited(process, None);
-        }
-        match self.running.iter().find(|&(_, &it)| it == process) {
-            Some((&pid, _)) => elastic.remains.kill(process, pid),
-            None => elastic.remains.sweep(process, LEFTOVER_GRACE),
-        }
-    }
-
-    fn end_remains(&mut self) {
-        let Some(elastic) = &mut self.elastic else {
-            return;
-        };
-        let is_rank = |pid| self.running.contains_key(&pid);
-        for process in elastic.remains.advance(&elastic.listener, is_rank) {
-            let note = "some processes of a lost rank outlasted SIGKILL";
-            self.reports.push(Report::Note(note.into()));
-            // The job cannot wait for one that is stuck in a driver.
-            if self.running.extract_if(|_, it| *it == process).count() > 0 {
-                self.exited(process, Some(Failure::Signal(libc::SIGKILL)));
-            }
-        }
-    }
-
-    fn close(&mut self) {
-        if let Some(elastic) = &mut self.elastic {
-            elastic.is_open = false;
-            elastic.newcomers.clear();
-        }
     }
 
     /// Whether no process runs, and none will be started.

@@ -1,19 +1,24 @@
 //! Which processes an elastic job starts and ends, and when the job itself is over.
 
-use std::collections::{BTreeMap, HashMap};
+mod reports;
+
+use std::collections::BTreeMap;
 use std::mem;
 use std::time::{Duration, Instant};
 
 use super::pool::{Claim, Place, Pool};
 use super::{Elasticity, Site};
-use crate::run::ranks::{Newcomer, Order, Report};
-use crate::run::verdict::{Failure, Verdict};
+use crate::run::ranks::{Newcomer, Order};
+use crate::run::verdict::Verdict;
 use crate::supervision::Bulletin;
 
 /// For a process that a world has left out to raise its own error.
 pub(super) const LEFT_OUT_GRACE: Duration = Duration::from_secs(5);
 /// The same for one that was asked to retire, which may have files to close.
 pub(super) const RETIREMENT_GRACE: Duration = Duration::from_secs(30);
+/// For too few ranks to finish as well, once another has. They may have regrouped only to learn that
+/// they are done.
+pub(super) const FINISHING_GRACE: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Debug, PartialEq)]
 pub(in crate::run) enum Action {
@@ -82,6 +87,8 @@ pub(in crate::run) struct Policy {
     cause: Option<Cause>,
     /// A failure after others had finished. It gives the job's status, but ends no other rank.
     late_failure: Option<Verdict>,
+    /// When `FINISHING_GRACE` ends.
+    last_call: Option<Instant>,
     bulletin: Bulletin,
     actions: Vec<Action>,
     has_news: bool,
@@ -120,30 +127,12 @@ impl Policy {
             course: Course::Training,
             cause: None,
             late_failure: None,
+            last_call: None,
             bulletin: Bulletin::default(),
             actions: Vec::new(),
             has_news: false,
             due: None,
         }
-    }
-
-    /// Gives back a report that is not the policy's business.
-    pub fn hear(&mut self, report: Report, now: Instant) -> Option<Report> {
-        match report {
-            Report::Exited {
-                process,
-                failure,
-                lost_peer,
-            } => self.exited(process, failure, lost_peer),
-            Report::Offer(process, card) => self.offered(process, card),
-            Report::World(epoch, members) => self.regrouped(epoch, &members, now),
-            Report::HostUp(site) => self.host_up(&site),
-            Report::HostDown(site, verdict) => self.host_down(&site, verdict, now),
-            Report::Discovered(listing) => self.pool.list(&listing),
-            other => return Some(other),
-        }
-        self.has_news = true;
-        None
     }
 
     /// The job is being ended for a reason of the supervisor's.
@@ -163,7 +152,7 @@ impl Policy {
             return Vec::new();
         }
         if self.course < Course::Over {
-            self.check_survival();
+            self.check_survival(now);
         }
         self.end_the_unwanted(now);
         if self.course == Course::Training {
@@ -178,7 +167,8 @@ impl Policy {
             Role::LeftOut(deadline) => Some(deadline),
             _ => None,
         });
-        self.due = deadlines.chain(self.pool.next_retry(now)).min();
+        let last_call = self.last_call.filter(|&it| it > now);
+        self.due = (deadlines.chain(last_call).chain(self.pool.next_retry(now))).min();
         mem::take(&mut self.actions)
     }
 
@@ -199,158 +189,7 @@ impl Policy {
         }
     }
 
-    fn exited(&mut self, id: usize, failure: Option<Failure>, lost_peer: bool) {
-        let Some(process) = self.remove(id) else {
-            return;
-        };
-        let name = self.describe(&process);
-        let is_member = process.role == Role::Member;
-        if is_member && failure.is_none() && !process.is_retiring {
-            self.finished += 1;
-            if self.course == Course::Training {
-                self.course = Course::Ending;
-            }
-            return self.pool.free(process.place);
-        }
-        if self.course == Course::Over {
-            if let Some(failure) = failure.filter(|_| is_member && !process.is_retiring) {
-                (self.actions).push(Action::Fail(failure.verdict(&name), lost_peer));
-            }
-            return self.pool.free(process.place);
-        }
-        // For what it has left running.
-        self.order_at(process.place.host, Order::Dismiss(id));
-        if process.is_retiring || process.role == Role::Dismissed {
-            return self.pool.free(process.place);
-        }
-        let failure = match (failure, process.role) {
-            (Some(Failure::Signal(libc::SIGKILL)), Role::Overdue) => Failure::Other(format!(
-                "the other ranks went on without it, and it was killed {} s later",
-                LEFT_OUT_GRACE.as_secs()
-            )),
-            (Some(failure), _) => failure,
-            (None, Role::Newcomer) => Failure::Other("it exited before it had joined".into()),
-            (None, _) => Failure::Other("the other ranks went on without it".into()),
-        };
-        self.say(format!("lost {name}: {failure}"));
-        self.pool.lose(process.place);
-        // As when rank 0 cannot save the result.
-        let is_own_error = matches!(failure, Failure::Status(_)) && self.epoch.is_some();
-        self.blame(failure.verdict(&name), lost_peer, is_member, is_own_error);
-    }
-
-    /// Forgets a process. Ranks that wait for it at the first start-up are told.
-    fn remove(&mut self, id: usize) -> Option<Process> {
-        let process = self.processes.remove(&id)?;
-        self.mark_exit(id, process.claim.is_none());
-        Some(process)
-    }
-
-    fn mark_exit(&mut self, id: usize, is_first_rank: bool) {
-        let is_starting = self.epoch.is_none_or(|it| it == 0) && self.bulletin.founders.is_empty();
-        if is_first_rank && is_starting && self.finished == 0 {
-            self.actions.push(Action::Order(Order::MarkExit(id)));
-        }
-    }
-
-    fn blame(&mut self, verdict: Verdict, is_secondary: bool, is_member: bool, is_own_error: bool) {
-        let is_short = self.finished + self.count(Process::is_member) < self.limits.min_ranks;
-        if is_member && self.finished > 0 && (is_own_error || is_short) {
-            self.late_failure.get_or_insert_with(|| verdict.clone());
-        }
-        let gives_way = |it: &Cause| it.is_survived || (it.is_secondary && !is_secondary);
-        if self.cause.as_ref().is_none_or(gives_way) {
-            self.cause = Some(Cause {
-                verdict,
-                is_secondary,
-                is_survived: false,
-            });
-        }
-    }
-
-    fn offered(&mut self, id: usize, card: Option<String>) {
-        if let Some(process) = self.processes.get_mut(&id) {
-            process.card = card;
-            // It has given up on the first start-up, where others may still wait for it.
-            let is_first_rank = process.claim.is_none();
-            self.mark_exit(id, is_first_rank);
-        }
-    }
-
-    fn regrouped(&mut self, epoch: u64, members: &[u64], now: Instant) {
-        if self.epoch >= Some(epoch) || (epoch == 0 && !self.bulletin.founders.is_empty()) {
-            return;
-        }
-        self.epoch = Some(epoch);
-        if epoch > 0 {
-            (self.finished, self.late_failure) = (0, None);
-            self.cause.iter_mut().for_each(|it| it.is_survived = true);
-        }
-        let ranks: HashMap<u64, usize> = members.iter().copied().zip(0..).collect();
-        for (&id, process) in &mut self.processes {
-            match (ranks.get(&(id as u64)), process.role) {
-                (Some(&rank), Role::Newcomer | Role::Member) => {
-                    (process.role, process.rank) = (Role::Member, Some(rank));
-                    process.is_reported = true;
-                }
-                (None, Role::Member) if process.is_retiring => {
-                    process.role = Role::LeftOut(now + RETIREMENT_GRACE);
-                }
-                (None, Role::Member) => process.role = Role::LeftOut(now + LEFT_OUT_GRACE),
-                _ => {}
-            }
-        }
-    }
-
-    fn host_up(&mut self, site: &Site) {
-        let Some(host) = self.pool.find(site) else {
-            return;
-        };
-        if self.pool.is_down(host) {
-            self.say(format!("reached {}, and starting ranks there", site.name));
-        }
-        self.pool.mark_up(host);
-    }
-
-    fn host_down(&mut self, site: &Site, verdict: Verdict, now: Instant) {
-        let Some(host) = self.pool.find(site) else {
-            return;
-        };
-        let was_up = self.pool.is_up(host);
-        let is_there = |(&id, it): (&usize, &Process)| (it.place.host == host).then_some(id);
-        let (mut has_lost, mut has_lost_member) = (false, false);
-        for id in Vec::from_iter(self.processes.iter().filter_map(is_there)) {
-            let Some(process) = self.remove(id) else {
-                continue;
-            };
-            match process.claim {
-                Some(claim) if !was_up => self.pool.refund(claim),
-                _ if process.is_retiring || process.role == Role::Dismissed => {
-                    self.pool.free(process.place);
-                }
-                _ => {
-                    self.pool.lose(process.place);
-                    has_lost = true;
-                    has_lost_member |= process.is_member();
-                }
-            }
-        }
-        let is_news = self.pool.mark_down(host, has_lost, now);
-        if self.course == Course::Over {
-            if has_lost_member {
-                self.actions.push(Action::Fail(verdict, false));
-            }
-            return;
-        }
-        if is_news {
-            self.say(verdict.message.clone());
-        }
-        if has_lost {
-            self.blame(verdict, false, has_lost_member, false);
-        }
-    }
-
-    fn check_survival(&mut self) {
+    fn check_survival(&mut self, now: Instant) {
         let members = self.count(Process::is_member);
         if members == 0 && self.finished > 0 {
             let failure = self.late_failure.take();
@@ -374,6 +213,10 @@ impl Policy {
             ..
         } = self.limits;
         if ranks < min_ranks {
+            let may_finish = self.course == Course::Ending && !self.awaits_founding();
+            if may_finish && now < *self.last_call.get_or_insert(now + FINISHING_GRACE) {
+                return;
+            }
             let why = match (self.course, self.pool.restarts_left()) {
                 (Course::Ending, _) => ", and a rank has finished".into(),
                 _ if max_restarts == 0 => String::new(),
@@ -492,13 +335,9 @@ impl Policy {
             waiting: offers(|it| !it.is_reported),
             founders: self.bulletin.founders.clone(),
         };
-        let all = offers(|_| true);
-        let is_enough = all.len() >= self.limits.min_ranks;
-        if self.course < Course::Over && self.awaits_founding() && is_enough {
-            for (id, _) in &all {
-                (self.processes.entry(*id as usize)).and_modify(|it| it.role = Role::Member);
-            }
-            (bulletin.founders, self.finished) = (all, 0);
+        // Newcomers follow as usual: they would not make the calls that come before training.
+        if self.course < Course::Over && self.awaits_founding() {
+            (bulletin.founders, self.finished) = (offers(Process::is_member), 0);
         }
         if bulletin != self.bulletin {
             self.bulletin = bulletin.clone();
