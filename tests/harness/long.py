@@ -14,6 +14,11 @@ POOLS = {
 # By path under tests/ and name. A `?` stands for the bracket before the parameters.
 TESTS = [
     "build/test_wheel.py::*",
+    "cluster/test_elastic_hosts.py::*_grow_*",
+    "cluster/test_elastic_hosts.py::*_at_random*",
+    "cluster/test_elastic_hosts.py::*_through_openssh*",
+    "cluster/test_elastic_hosts.py::test_a_command_that_hangs*",
+    "cluster/test_elastic_hosts.py::test_slots_are_dropped*",
     "conformance/test_huge.py::*",
     "conformance/test_layouts.py::*?usm-*",
     "conformance/test_messages.py::test_thousands_of_sends*transfer*",
@@ -38,6 +43,9 @@ TESTS = [
     "faults/test_lost_work.py::*?tcp*",
     "faults/test_resources.py::*?tcp*",
     "faults/test_timeouts.py::test_the_warning_comes_after_a_minute*",
+    "launch/test_elastic.py::*_1000_replacements*",
+    "launch/test_elastic.py::*?tcp*",
+    "launch/test_elastic.py::*_before_the_start?*-2]",
     "launch/test_ssh_as_one_host.py::*",
     "soak/test_limits.py::test_64_ranks_on_one_host*",
     "tools/test_check.py::test_starts_its_own_ranks*",
