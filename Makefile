@@ -32,7 +32,7 @@ export MATURIN_NO_MISSING_BUILD_BACKEND_WARNING := 1
 BUILD := $(BIN)/maturin build --release --locked --interpreter $(BIN)/python --out dist
 
 .PHONY: demo plugins test quick old-frameworks torch-releases soak fuzz memcheck lint bench
-.PHONY: release gpu-kit installs aarch64 clean
+.PHONY: release gpu-kit installs aarch64 clean soak-elastic schedules
 
 demo: .venv/.alcoll
 	$(INSTALL) numpy
@@ -76,10 +76,19 @@ SEED ?= 0
 FAULTS ?= 1000
 HOSTS ?= 0
 CASES ?= 100000
+KILLS ?= 1000
+SCHEDULES ?= 100000
 
 soak: .venv/.alcoll .venv/.test
 	PYTHONPATH=tests OMP_NUM_THREADS=1 $(BIN)/python -m soak.chaos --seed $(SEED) --faults $(FAULTS) --hosts $(HOSTS)
 	SOAK_CALLS=1000000 $(BIN)/pytest -s tests/soak/test_limits.py
+
+soak-elastic: .venv/.alcoll .venv/.test
+	PYTHONPATH=tests $(BIN)/python -m soak.elastic --seed $(SEED) --kills $(KILLS)
+
+schedules:
+	REGROUP_SEED=$(SEED) REGROUP_SCHEDULES=$(SCHEDULES) \
+		cargo test --locked --release -p alcoll-regroup --test sim -- --nocapture
 
 fuzz:
 	PROPTEST_RNG_SEED=$(SEED) PROPTEST_CASES=$(CASES) \

@@ -109,7 +109,7 @@ def test_a_loopback_address_is_the_only_one_listened_at(cluster, address):
             until(listening)
             assert {ip for ip, _ in listening()} == expected
         alcoll.barrier()
-        assert len(listening()) == 2 and {ip for ip, _ in listening()} == expected
+        assert len(listening()) == 4 and {ip for ip, _ in listening()} == expected
         alcoll.barrier()
 
     job = cluster.job("00", main, {"ALCOLL_BACKEND": "tcp"})
@@ -134,7 +134,7 @@ def test_ports_stay_in_their_range(cluster):
 
 def test_too_few_ports_are_named_on_every_rank(cluster):
     def main(rank):
-        with raises(alcoll.Error, "ALCOLL_PORTS=29500-29500", "one for each"):
+        with raises(alcoll.Error, "ALCOLL_PORTS=29500-29500", "two for each"):
             alcoll.init()
 
     cluster.run(by_hand, "01", main, {"ALCOLL_PORTS": "29500-29500"})

@@ -92,9 +92,12 @@ def test_a_communicator_takes_one_descriptor_and_bounded_memory(ranks):
     def main(rank):
         descriptors = holdings()[0]
         alcoll.allreduce_(bytearray(32 << 20))
-        assert holdings()[0] == descriptors + 1
+        # The other is the job's listener for regroups.
+        assert holdings()[0] == descriptors + 2
         spans = [line.split()[0].split("-") for line in shared_mappings()]
         assert 0 < sum(int(end, 16) - int(start, 16) for start, end in spans) <= 3 * 4.5 * 2**20
+        with alcoll.world().dup():
+            assert holdings()[0] == descriptors + 3
 
     ranks.run(3, main)
 

@@ -1,4 +1,4 @@
-"""A short run of the chaos command, and proof that it can fail."""
+"""Short runs of the soaks, and proof that the chaos command can fail."""
 
 import os
 import sys
@@ -10,10 +10,10 @@ from harness.namespaces import need_namespaces
 pytestmark = pytest.mark.slow
 
 
-def chaos(jobs, *options):
+def chaos(jobs, *options, module="soak.chaos"):
     paths = [str(Path(__file__).parents[1]), jobs.env.get("PYTHONPATH")]
     env = {"PYTHONPATH": os.pathsep.join(filter(None, paths)), "OMP_NUM_THREADS": "1"}
-    command = [sys.executable, "-m", "soak.chaos", *options]
+    command = [sys.executable, "-m", module, *options]
     return jobs.finish(jobs.popen(command, env, text=True), timeout=200)
 
 
@@ -26,6 +26,13 @@ def test_random_jobs_survive_random_faults(jobs, hosts, faults):
     result = chaos(jobs, f"--faults={faults}", f"--hosts={hosts}")
     assert result.returncode == 0, result.stdout + result.stderr
     assert "PeerError':" in result.stdout
+
+
+def test_a_run_that_loses_and_regains_ranks_ends_with_the_weights_of_one_process(jobs):
+    need_namespaces()
+    result = chaos(jobs, "--kills=20", module="soak.elastic")
+    assert result.returncode == 0 and " kills, " in result.stdout, result.stdout + result.stderr
+    jobs.until(lambda: not jobs.alive())
 
 
 @pytest.mark.parametrize(

@@ -113,7 +113,7 @@ fn random_fault(random: &mut Rng, size: usize, kinds: u32) -> Fault {
 fn random_schedules_give_one_world_and_no_hang() {
     let first = setting("REGROUP_SEED", 0);
     let (mut going_on, mut count) = (0, 0);
-    for seed in first..first + setting("REGROUP_SCHEDULES", 2_000) {
+    for seed in first..first + setting("REGROUP_SCHEDULES", 1_000) {
         let mut random = Rng::with_seed(seed);
         let size = match seed % 1_000 {
             0 => 1_024,
