@@ -108,6 +108,28 @@ def test_a_first_host_that_cannot_be_started(jobs, train):
     assert not (jobs.folder / "started").exists()
 
 
+@pytest.mark.parametrize("lost", [0, 2])
+def test_a_rank_that_is_lost_before_the_start_while_another_is_late(jobs, train, lost):
+    before = f"""
+if rank == {lost} and not os.path.exists("lost"):
+    post("lost"), exit(3)
+rank == 1 and time.sleep(2)
+"""
+    job = train("-H node1,node0,node2 --max-restarts 1", rank=program(jobs, before))
+    members = job.world(3)
+    assert members[2].place == ("node2:0" if lost else "node1:0")
+    job.stop(3, members[0])
+
+
+def test_a_frozen_rank_is_killed_by_its_agent_and_replaced(jobs, train):
+    job = train("-H node1,node0:2 --max-restarts 1", {"ALCOLL_TIMEOUT": "4"})
+    first = job.world(3)
+    first[0].kill(signal.SIGSTOP)
+    assert job.world(3, first[:1])[2].place == "node1:0"
+    assert jobs.state(first[0].pid) == "X"
+    job.stop(3, first[0])
+
+
 def test_a_job_grows_from_one_rank_and_then_moves_to_other_hosts(jobs, train):
     job = train("-n 3", hosts="node0")
     [first] = job.world(1)

@@ -18,6 +18,8 @@ TESTS = [
     "cluster/test_elastic_hosts.py::*_at_random*",
     "cluster/test_elastic_hosts.py::*_through_openssh*",
     "cluster/test_elastic_hosts.py::test_a_command_that_hangs*",
+    "cluster/test_elastic_hosts.py::test_a_frozen_rank*",
+    "cluster/test_elastic_hosts.py::test_a_rank_that_is_lost_before*",
     "cluster/test_elastic_hosts.py::test_slots_are_dropped*",
     "conformance/test_huge.py::*",
     "conformance/test_layouts.py::*?usm-*",

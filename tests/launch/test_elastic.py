@@ -3,6 +3,7 @@
 import ast
 import json
 import os
+import shlex
 import signal
 import subprocess
 
@@ -35,12 +36,16 @@ def train(jobs, size, options, wrapper=(), env=None, **code):
         ("--discover no-such-script", 1, "--discover failed: exit status 127"),
         ("--discover true", 1, "the output of --discover is empty"),
         ("--discover yes", 1, "--discover printed more than 4 MiB"),
+        ("--discover 'echo n[0-10000]'", 1, "has 10001 hosts, and the most is 10000"),
+        ("--discover 'echo a:1025'", 2, "from 1 to 1024 ranks, and a has 1025 slots"),
+        ("--discover 'echo a' --min-ranks 2", 2, "or give it more hosts or slots"),
         ("--discover date", 1, "the output of --discover, line 1: unexpected"),
     ],
 )
 def test_bad_options(jobs, arguments, status, message):
     jobs.post("hosts")
-    result = jobs.finish(jobs.popen([*jobs.alcoll, "run", *arguments.split(), "true"], text=True))
+    command = [*jobs.alcoll, "run", "--dry-run", *shlex.split(arguments), "true"]
+    result = jobs.finish(jobs.popen(command, text=True))
     assert result.returncode == status
     assert message in result.stderr
 

@@ -53,6 +53,12 @@ pub struct Site {
 impl Site {
     /// Lists may differ in how they spell a host.
     pub(super) fn is(&self, other: &Self) -> bool {
-        (self.is_here && other.is_here) || self.name.eq_ignore_ascii_case(&other.name)
+        self.is_here == other.is_here
+            && (self.is_here || self.name.eq_ignore_ascii_case(&other.name))
+    }
+
+    /// The same for two sites if one `is` the other.
+    fn key(&self) -> Option<String> {
+        (!self.is_here).then(|| self.name.to_ascii_lowercase())
     }
 }

@@ -1,6 +1,6 @@
 //! The hosts of an elastic job: which of their slots are in use, and where a newcomer may go.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::time::{Duration, Instant};
 
 use super::{Elasticity, Site};
@@ -74,6 +74,7 @@ impl Host {
 pub(super) struct Pool {
     /// By a number that is never used again.
     hosts: BTreeMap<usize, Host>,
+    by_key: HashMap<Option<String>, usize>,
     next_host: usize,
     /// Where ranks were lost that have not been replaced.
     vacancies: VecDeque<Place>,
@@ -86,6 +87,7 @@ impl Pool {
     pub fn new(limits: Elasticity, first: impl Iterator<Item = (Site, usize)>) -> Self {
         let mut pool = Self {
             hosts: BTreeMap::new(),
+            by_key: HashMap::new(),
             next_host: 0,
             vacancies: VecDeque::new(),
             restarts: 0,
@@ -98,6 +100,7 @@ impl Pool {
     }
 
     fn add(&mut self, site: Site, ranks: usize) -> usize {
+        self.by_key.insert(site.key(), self.next_host);
         let host = Host {
             site,
             slots: vec![Slot::Busy; ranks],
@@ -111,8 +114,7 @@ impl Pool {
     }
 
     pub fn find(&self, site: &Site) -> Option<usize> {
-        let mut hosts = self.hosts.iter();
-        hosts.find_map(|(&id, host)| host.site.is(site).then_some(id))
+        self.by_key.get(&site.key()).copied()
     }
 
     pub fn site(&self, host: usize) -> &Site {
@@ -166,7 +168,10 @@ impl Pool {
         let mut unused = Vec::new();
         self.hosts.retain(|_, host| {
             let is_kept = host.listed > 0 || host.slots.contains(&Slot::Busy);
-            unused.extend((!is_kept).then(|| host.site.clone()));
+            if !is_kept {
+                self.by_key.remove(&host.site.key());
+                unused.push(host.site.clone());
+            }
             is_kept
         });
         unused

@@ -22,7 +22,9 @@ use crate::run::verdict::Failure;
 /// From the end of one run to the start of the next.
 const PERIOD: Duration = Duration::from_secs(1);
 const TIME_LIMIT: Duration = Duration::from_secs(30);
-/// Room for 10,000 long lines.
+/// A range such as `n[1-999999]` must not set off as many logins.
+const MOST_HOSTS: usize = 10_000;
+/// Room for that many long lines.
 const LARGEST: usize = 4 << 20;
 const ORIGIN: &str = "the output of --discover";
 
@@ -217,7 +219,13 @@ impl Run {
         self.read()?;
         let [(_, output), (_, errors)] = &self.streams;
         let Some(failure) = failure else {
-            return Hosts::from_bytes(ORIGIN, output).map_err(|error| error.to_string());
+            let hosts = Hosts::from_bytes(ORIGIN, output).map_err(|error| error.to_string())?;
+            return match hosts.slots(None).count() {
+                ..=MOST_HOSTS => Ok(hosts),
+                count => Err(format!(
+                    "{ORIGIN} has {count} hosts, and the most is {MOST_HOSTS}"
+                )),
+            };
         };
         let errors = String::from_utf8_lossy(errors);
         let last = errors.lines().map(str::trim).rfind(|it| !it.is_empty());
