@@ -62,8 +62,10 @@ def opposite_orders(rank):
     ]
     with deadlocks("".join(lines), "No data was changed."):
         (second if rank == 1 else first).allreduce(bytearray(8))
+    # A rank may learn only in its next call that the communicator of its peers has failed.
     for comm in (first, second):
-        with raises(alcoll.CollectiveTimeout, "failed earlier: deadlock"):
+        earlier = "failed earlier: " * ((comm is second) == (rank == 1))
+        with raises(alcoll.CollectiveTimeout, f"{earlier}deadlock"):
             comm.barrier()
     check_world()
     alcoll.shutdown()
@@ -183,6 +185,22 @@ def once_a_thread_has_ended(rank):
         in_opposite_orders(rank, other)
 
 
+def without_comparisons(rank):
+    os.environ["ALCOLL_CHECK"] = "off"
+    other = alcoll.world().dup()
+    with deadlocks("rank 0: allreduce(", "rank 1: barrier("):
+        other.barrier() if rank else alcoll.allreduce(bytearray(1 << 20))
+
+
+def before_and_after_a_regroup(rank):
+    for _ in range(2):
+        other = alcoll.world().dup()
+        with deadlocks():
+            in_opposite_orders(rank, other)
+        assert alcoll.regroup().lost == []
+    check_world()
+
+
 DEADLOCKS = {
     opposite_orders: 3,
     recv_against_recv: 2,
@@ -198,6 +216,8 @@ DEADLOCKS = {
     two_blocked_threads: 2,
     beside_threads_that_only_serve: 2,
     once_a_thread_has_ended: 2,
+    without_comparisons: 2,
+    before_and_after_a_regroup: 2,
 }
 
 

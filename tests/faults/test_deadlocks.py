@@ -65,12 +65,14 @@ def test_groups_of_torch_distributed(ranks):
         import torch.distributed as dist
 
         dist.init_process_group("alcoll", f"file://{os.getcwd()}/store", rank=rank, world_size=2)
-        group, x = dist.new_group(), torch.ones(3)
+        group, other, x = dist.new_group(), dist.new_group(), torch.ones(3)
         with deadlocks("rank 0: allreduce", "rank 1: broadcast"):
             if rank == 0:
                 dist.all_reduce(x, group=group)
             else:
-                dist.broadcast(x, 0, async_op=True).wait()
+                dist.broadcast(x, 0, other, async_op=True).wait()
+        with deadlocks("rank 0: making communicator", "rank 1: barrier()"):
+            dist.barrier() if rank else dist.new_group()
 
     ranks.run(2, main, timeout=90)
 

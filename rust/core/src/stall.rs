@@ -3,6 +3,9 @@
 /// Audits in which a call must not have moved before it counts as standing still: two seconds.
 pub(crate) const STILL_AUDITS: u32 = 40;
 
+/// The most bytes of its text.
+const SHOWN: usize = 400;
+
 /// What other ranks must do before a call can end. Ranks are those of its communicator.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Need {
@@ -12,6 +15,29 @@ pub(crate) enum Need {
     Message { from: usize, tag: u64 },
     /// That rank must receive, or have room to buffer.
     Room { to: usize },
+    /// These must begin to make the subgroup with that serial number.
+    Subgroup(Members, u64),
+}
+
+/// Ranks that are evenly spaced, as those of nearly all groups are.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Members {
+    pub first: usize,
+    pub last: usize,
+    pub step: usize,
+}
+
+impl Members {
+    /// For distinct ascending ranks, if they are such.
+    pub fn of(ranks: &[usize]) -> Option<Self> {
+        let (first, last, step) = (ranks[0], *ranks.last()?, ranks.get(1)? - ranks[0]);
+        let is_even = ranks.iter().copied().eq((first..=last).step_by(step));
+        is_even.then_some(Self { first, last, step })
+    }
+
+    pub fn contains(self, rank: usize) -> bool {
+        (self.first..=self.last).contains(&rank) && (rank - self.first).is_multiple_of(self.step)
+    }
 }
 
 /// A call that has not moved for seconds.
@@ -21,4 +47,15 @@ pub struct Stall {
     pub(crate) need: Need,
     /// The call and its communicator, for a person.
     pub(crate) text: String,
+}
+
+impl Stall {
+    pub(crate) fn new(communicator: u64, need: Need, text: &str) -> Self {
+        let shown = &text[..text.floor_char_boundary(SHOWN)];
+        Self {
+            communicator,
+            need,
+            text: format!("{shown}{}", if shown == text { "" } else { "..." }),
+        }
+    }
 }

@@ -205,7 +205,7 @@ fn clip(text: &str, start: usize, len: usize) -> &str {
     &text[boundary(start)..boundary(start + len)]
 }
 
-pub(crate) fn excerpt(text: &str, start: usize, len: usize) -> String {
+fn excerpt(text: &str, start: usize, len: usize) -> String {
     let dots = |cut| if cut { "..." } else { "" };
     format!(
         "{}{}{}",

@@ -61,6 +61,7 @@ impl Communicator {
     fn awaited(&self, stall: &Stall) -> Option<(Awaited, Option<usize>)> {
         let (condition, partner) = match stall.need {
             Need::Collective(number) => (Condition::Collective(number), None),
+            Need::Subgroup(members, serial) => (Condition::Subgroup(members, serial), None),
             Need::Message { from, tag } => {
                 // In this order, a message that a receive takes meanwhile counts as on its way.
                 let received = self.tallies[from].received();
@@ -89,6 +90,9 @@ impl Communicator {
     fn withholds(&self, condition: Condition) -> bool {
         match condition {
             Condition::Collective(number) => self.collectives_made() < number,
+            Condition::Subgroup(members, serial) => {
+                members.contains(self.rank) && !lock(&self.subgroups).contains(&serial)
+            }
             Condition::Message { from, to, seen } => {
                 from == self.rank && self.tallies.get(to).is_some_and(|it| it.sent() == seen)
             }

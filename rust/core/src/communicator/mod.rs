@@ -65,6 +65,8 @@ pub struct Communicator {
     is_partial: bool,
     pub(crate) lanes: Lanes,
     tallies: Box<[Tally]>,
+    /// The serial numbers of the subgroups that this rank has begun to make.
+    subgroups: Mutex<Vec<u64>>,
     /// A timeout that counts in place of the job's.
     own_timeout: Mutex<Option<Duration>>,
     history: History,
@@ -101,6 +103,7 @@ impl Communicator {
             rank,
             world_ranks,
             lanes,
+            subgroups: Mutex::default(),
             own_timeout: Mutex::default(),
             history,
             cause,

@@ -8,12 +8,14 @@ use std::time::Duration;
 use super::Job;
 use crate::call::signature::mix;
 use crate::engine::watch::{Subject, Watch};
-use crate::{Communicator, Outcome, PeerStatus, Result, Task, bail, mix_text, split};
+use crate::stall::{Members, Need, Stall};
+use crate::{Communicator, Outcome, PeerStatus, Result, Task, bail, lock, mix_text, split};
 
 struct Making<'a> {
     parent: &'a Communicator,
     name: &'a str,
     timeout: Duration,
+    need: Option<Need>,
 }
 
 impl Subject for Making<'_> {
@@ -35,6 +37,11 @@ impl Subject for Making<'_> {
 
     fn hints(&self) -> String {
         "Its members must list the same ranks, and make their groups in the same order.\n".into()
+    }
+
+    fn stall(&self) -> Option<Stall> {
+        let text = format!("making communicator \"{}\"", self.name);
+        Some(Stall::new(self.parent.id, self.need?, &text))
     }
 }
 
@@ -62,6 +69,8 @@ impl Communicator {
         };
         // The top bit keeps it apart from the sequence numbers that splits use.
         let serial = mix_text(0, &format!("{key} {members:?}")) | 1 << 63;
+        lock(&self.subgroups).push(serial);
+        let need = Members::of(&sorted).map(|members| Need::Subgroup(members, serial));
         let parent = self.clone();
         let work = Box::pin(async move {
             let (mut making, mut watch) = (
@@ -72,6 +81,7 @@ impl Communicator {
                 parent: &parent,
                 name: &name,
                 timeout,
+                need,
             };
             let backend = poll_fn(|context| {
                 if let Some(failure) = parent.failure() {

@@ -2,7 +2,7 @@
 
 use super::{Communicator, Job, RESTART, split};
 use crate::Staging;
-use crate::call::signature::{Summary, excerpt};
+use crate::call::signature::Summary;
 use crate::engine::lane::Ticket;
 use crate::engine::this_thread;
 use crate::engine::watch::{Subject, Watch};
@@ -21,9 +21,6 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::Poll;
 use std::time::Duration;
-
-/// The most bytes of a call and its communicator in the error of a deadlock.
-const STALL_TEXT: usize = 400;
 
 /// The host's part in a call whose data lies elsewhere. It runs in the call's turn.
 pub trait HostPhase: Send + Sync {
@@ -383,10 +380,11 @@ impl Subject for Running<'_> {
             Kind::Send { to, .. } => phase.is_none().then_some(Need::Room { to })?,
             _ => needs_all.then_some(Need::Collective(*sequence))?,
         };
-        Some(Stall {
-            communicator: communicator.id,
+        let text = self.activity();
+        Some(Stall::new(
+            communicator.id,
             need,
-            text: excerpt(self.activity().trim_start_matches("in "), 0, STALL_TEXT),
-        })
+            text.trim_start_matches("in "),
+        ))
     }
 }

@@ -61,7 +61,7 @@ pub(super) fn explain(stuck: &Stuck<'_>, rank: usize) -> String {
 
     let has = |is: fn(&Condition) -> bool| groups.iter().any(|(call, _)| is(&call.condition));
     let remedies = [
-        has(|it| matches!(it, Condition::Collective(_))).then_some(
+        has(|it| matches!(it, Condition::Collective(_) | Condition::Subgroup(..))).then_some(
             "Every rank must make its blocking calls in the same order, across all communicators. In training, give every rank the same number of batches.",
         ),
         has(|it| matches!(it, Condition::Message { .. })).then_some(

@@ -1,6 +1,7 @@
 //! What a blocked rank tells the others, and its bytes.
 
 use crate::call::signature::mix;
+use crate::stall::Members;
 
 /// What a call needs, in terms that the needed rank can check. Ranks are the communicator's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -11,6 +12,8 @@ pub(crate) enum Condition {
     Message { from: usize, to: usize, seen: u64 },
     /// `to` takes in a message of `from`, which has made that many collectives.
     Room { from: usize, to: usize, made: u64 },
+    /// These have begun to make the subgroup with that serial number.
+    Subgroup(Members, u64),
 }
 
 /// A call that stands still.
@@ -40,6 +43,9 @@ impl Awaited {
             Condition::Collective(number) => (0, 0, 0, number),
             Condition::Message { from, to, seen } => (1, from, to, seen),
             Condition::Room { from, to, made } => (2, from, to, made),
+            Condition::Subgroup(Members { first, last, step }, serial) => {
+                (2 + step as u64, first, last, serial)
+            }
         };
         [self.communicator, kind, from as u64, to as u64, count]
     }
@@ -57,7 +63,10 @@ impl Awaited {
             0 => Condition::Collective(count),
             1 => Condition::Message { from, to, seen },
             2 => Condition::Room { from, to, made },
-            _ => return None,
+            _ => {
+                let (first, last, step) = (from, to, kind as usize - 2);
+                Condition::Subgroup(Members { first, last, step }, count)
+            }
         };
         let len = word(bytes)? as usize;
         Some(Self {
@@ -120,12 +129,20 @@ mod tests {
     use super::*;
 
     fn call() -> impl Strategy<Value = Awaited> {
-        let condition = (0..3, 0..9_usize, 0..9_usize, any::<u64>());
+        let condition = (0..6_usize, 0..9_usize, 0..9_usize, any::<u64>());
         (any::<u64>(), condition, ".{0,9}").prop_map(|(communicator, (kind, from, to, n), text)| {
             let condition = match kind {
                 0 => Condition::Collective(n),
                 1 => Condition::Message { from, to, seen: n },
-                _ => Condition::Room { from, to, made: n },
+                2 => Condition::Room { from, to, made: n },
+                step => Condition::Subgroup(
+                    Members {
+                        first: from,
+                        last: to,
+                        step,
+                    },
+                    n,
+                ),
             };
             Awaited {
                 communicator,
