@@ -67,6 +67,7 @@ test-python: .venv/.plugins .venv/.ray test-doubles $(if $(HAS_CONDA),.envs/open
 # The rest: see tests/harness/long.py.
 test-long: .venv/.plugins .venv/.trainers .envs/torch-2.11/.ready test-doubles
 	$(PYTEST) -m long
+	cargo test --locked -p alcoll-control --test sim deadlocks -- --ignored
 
 quick: .venv/.alcoll .venv/.test
 	$(PYTEST) -m "not slow"

@@ -4,8 +4,8 @@ import os
 import threading
 
 import pytest
-from faults.deadlocks import DEADLOCKS, NO_DEADLOCKS, deadlocks, finish_all
-from faults.rank import raises
+from faults.deadlocks import DEADLOCKS, LATE, NO_DEADLOCKS, deadlocks, finish_all
+from faults.rank import entering, gone, raises
 
 import alcoll
 
@@ -17,8 +17,8 @@ def test_deadlocks_are_named_and_nothing_else_is(ranks):
     finish_all({main.__name__: ranks.start(size, main) for main, size in cases.items()})
 
 
-def test_the_wait_at_the_end_of_the_program(ranks):
-    def main(rank):
+def test_at_the_end_of_the_program(ranks):
+    def waits_at_exit(rank):
         alcoll.barrier()
         if rank == 0:
             alcoll.allreduce(1.0, async_op=True)
@@ -26,8 +26,21 @@ def test_the_wait_at_the_end_of_the_program(ranks):
             with deadlocks("rank 0: allreduce(", "rank 1: recv("):
                 alcoll.recv(bytearray(1), 0)
 
-    outputs = ranks.run(2, main, statuses={0: 1})
-    assert "never waited for a call of allreduce that failed: deadlock" in outputs[0]
+    def leaves_a_late_rank(rank):
+        """The world has no part in the deadlock, but the ranks that leave it say why."""
+        other = alcoll.world().dup()
+        if rank < 2:
+            entering(rank)
+            other.recv(bytearray(1), 1 - rank)
+        gone(0)
+        gone(1)
+        with deadlocks("ranks 0-1 wait"):
+            alcoll.barrier()
+
+    waiting, leaving = ranks.start(2, waits_at_exit), ranks.start(3, leaves_a_late_rank)
+    assert "never waited for a call of allreduce that failed: deadlock" in waiting.finish({0: 1})[0]
+    for output in leaving.finish({0: 1, 1: 1})[:2]:
+        assert "alcoll.DeadlockError: deadlock: ranks 0-1 wait" in output
 
 
 @pytest.mark.shm_only
@@ -99,5 +112,28 @@ def test_a_call_in_a_graph(ranks, framework):
         else:
             with deadlocks("rank 0: allreduce(float32[300, 300]"):
                 alcoll.barrier()
+
+    ranks.run(2, main, timeout=90)
+
+
+@pytest.mark.shm_only
+def test_a_call_in_a_graph_that_runs_ahead_is_no_deadlock(ranks):
+    def main(rank):
+        import tensorflow as tf
+        from tensorflow.python.data.experimental.ops.testing import sleep
+
+        other, x = alcoll.world().dup(), tf.ones(3)
+        if rank == 0:
+            # This sleeps on TensorFlow's threads, with no Python.
+            late = tf.data.Dataset.from_tensors(x).apply(sleep(LATE * 10**6))
+            step = tf.function(lambda: other.allreduce(late.get_single_element()))
+            step.get_concrete_function()
+            handle = alcoll.barrier(async_op=True)
+            with tf.experimental.async_scope():
+                step()
+                handle.wait()
+        else:
+            other.allreduce(x)
+            alcoll.barrier()
 
     ranks.run(2, main, timeout=90)

@@ -51,7 +51,8 @@ pub struct Stall {
 
 impl Stall {
     pub(crate) fn new(communicator: u64, need: Need, text: &str) -> Self {
-        let shown = &text[..text.floor_char_boundary(SHOWN)];
+        let end = (0..=SHOWN).rfind(|&at| text.is_char_boundary(at));
+        let shown = &text[..end.unwrap_or(0)];
         Self {
             communicator,
             need,

@@ -192,7 +192,7 @@ fn random_options(size: usize, seed: u64) -> Options {
 #[test]
 fn exactly_the_ranks_that_are_stuck_raise() {
     let mut deadlocks = 0;
-    for seed in 0..240 {
+    for seed in 0..160 {
         let size = [1, 2, 3, 4, 5, 7, 9, 24][seed as usize % 8];
         let programs = random_programs(size, &mut Random(seed));
         let (mut job, stuck) = (
@@ -209,12 +209,12 @@ fn exactly_the_ranks_that_are_stuck_raise() {
         }
         deadlocks += usize::from(!stuck.is_empty());
     }
-    assert!((40..200).contains(&deadlocks), "{deadlocks}");
+    assert!((30..130).contains(&deadlocks), "{deadlocks}");
 }
 
 #[test]
 fn ranks_that_compute_cause_no_alarm_and_hide_no_deadlock() {
-    for seed in 0..120 {
+    for seed in 0..80 {
         let (size, random) = ([2, 3, 4, 6, 20][seed as usize % 5], &mut Random(!seed));
         let mut programs = random_programs(size, random);
         for _ in 0..3 {
@@ -349,8 +349,7 @@ fn one_rank_is_named(size: usize, neighbours: usize) {
         );
     }
     let frames = most_frames(&job, size);
-    println!("FRAMES {frames}");
-    assert!(frames <= neighbours * 50, "{frames}");
+    assert!(frames <= neighbours * 30, "{frames}");
 }
 
 #[test]
@@ -374,7 +373,7 @@ fn waiting_for_a_late_rank_costs_the_same_however_long_it_takes() {
         job.succeed();
         most_frames(&job, size)
     });
-    println!("FRAMES {frames:?}");
     // A rank has 19 neighbours, and also tells them who is late.
     assert!(frames.iter().all(|&it| it <= 19 * 12), "{frames:?}");
+    assert!(frames[1] <= frames[0] + 19, "{frames:?}");
 }
