@@ -37,5 +37,6 @@ class Churn:
         victim = self._kills.get((state.step, place))
         if victim is not None and victim % alcoll.size() == alcoll.rank():
             once(f"killed in step {state.step}") and die()
-        if place == "commit" and state.step in self._waits:
+        # A wait ends at the first newcomer, and the function then starts again.
+        if place in ("commit", "start") and state.step in self._waits:
             await_size(state, self._size)

@@ -3,7 +3,7 @@
 import keras
 import numpy as np
 import tensorflow as tf
-from elastic.forks import agreed, die, job
+from elastic.forks import agreed, die, job, meet
 from elastic.hazards import Churn
 from faults.rank import raises
 
@@ -42,8 +42,8 @@ def _sync_and_restore(rank):
         return network(seed), keras.optimizers.LossScaleOptimizer(keras.optimizers.Adagrad(0.1))
 
     (model, optimizer), twin = make(rank), make(0)
-    counter = tf.Variable(rank)
-    state = alcoll.elastic.State(optimizer=optimizer, model=model, counter=counter)
+    counter, mean = tf.Variable(rank), keras.metrics.Mean()
+    state = alcoll.elastic.State(optimizer=optimizer, model=model, counter=counter, mean=mean)
     # Neither is built at this commit.
     update(model, optimizer) if rank == 0 else None
     state.restore()
@@ -56,11 +56,13 @@ def _sync_and_restore(rank):
     for _ in range(2):
         update(model, optimizer)
         counter.assign_add(1)
+        mean.update_state(5.0)
         state.later[0].assign_add([1.0])
         state.restore()
         update(model, optimizer)
         update(*twin)
         assert values(model) == values(twin[0]) and state.counter is counter
+        assert float(mean.result()) == 0
         assert [each.numpy() for each in (counter, *state.later)] == [0, 1, b"text"]
         state.commit()
     with raises(TypeError, "cannot be traced"):
@@ -80,7 +82,8 @@ def _graphs(rank):
     compiled = graph(lambda x: gather(x), jit_compile=True)
     place = graph(lambda: tf.constant([alcoll.rank(), alcoll.size()]))
     on_old = graph(lambda x: old.allreduce(x))
-    concrete, concrete_on_old = gather.get_concrete_function(x), on_old.get_concrete_function(x)
+    concrete = gather.get_concrete_function(x)
+    on_old.get_concrete_function(x)
     assert len(compiled(x)) == 3 and place().numpy().tolist() == [rank, 3]
     state = alcoll.elastic.State()
 
@@ -91,19 +94,19 @@ def _graphs(rank):
 
     assert survive(state) == gather(x).numpy().tolist() == [0.5, 1]
     assert place().numpy().tolist() == [rank - 1, 2]
-    # Some of these have the name of the old one.
-    news = [alcoll.world().dup()]
     with raises(tf.errors.OpError, "traced as rank"):
         concrete(x)
     with raises(alcoll.PeerError, "before a regroup"):
         on_old(x)
+    meet("first")
     alcoll.regroup()
     old = alcoll.world().dup()
     concrete_on_old = on_old.get_concrete_function(x)
     assert concrete_on_old(x).numpy() == 3
+    meet("second")
     alcoll.regroup()
-    news.append(alcoll.world().dup())
-    assert repr(news[-1]).split('"')[1] == repr(old).split('"')[1]
+    namesake = alcoll.world().dup()
+    assert repr(namesake).split('"')[1] == repr(old).split('"')[1]
     with raises(tf.errors.OpError, "before a regroup"):
         concrete_on_old(x)
 

@@ -210,6 +210,14 @@ def test_what_passes_through_and_what_does_not(ranks):
             alcoll.elastic.run(lambda state: rank and state.commit())(alcoll.elastic.State())
         return _native.epoch()
 
+    def deadlock(rank):
+        with raises(alcoll.DeadlockError):
+            alcoll.elastic.run(lambda _: alcoll.recv(bytearray(1), 1 - rank))(
+                alcoll.elastic.State()
+            )
+        meet("named")
+        return _native.epoch()
+
     def interrupted(rank):
         @alcoll.elastic.run
         def train(state):
@@ -261,6 +269,7 @@ def test_what_passes_through_and_what_does_not(ranks):
     def main(rank):
         assert job(3, own_error) == [2, None, 2]
         assert job(2, mismatch) == [0, 0]
+        assert job(2, deadlock) == [0, 0]
         assert job(3, interrupted) == [None, 2, 2]
         assert job(3, frozen) == [2, 2, None]
         assert agreed(job(3, old_communicator), [2])

@@ -177,5 +177,6 @@ def test_the_example(jobs, example):
     path = str(Path(__file__).parents[2] / f"examples/{example}.py")
     result = launch(jobs, main, "-n", 3, "--min-ranks", 2, "--max-restarts", 1, timeout=280)
     lines = result.stdout.splitlines()
-    assert lines[:2] == ["3 ranks start in epoch 0", "2 ranks start in epoch 2"], lines
+    # No step of epoch 2 had been committed.
+    assert lines[:2] == ["3 ranks start in epoch 0", "2 ranks start in epoch 1"], lines
     assert lines[2].startswith("3 ranks start") and float(lines[3].split()[1]) > 0.93, lines

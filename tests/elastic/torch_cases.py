@@ -112,6 +112,7 @@ def train(seed, hazard=lambda place, state: None):
 
     @alcoll.elastic.run
     def fit(state):
+        hazard("start", state)
         for epoch in range(sampler.epoch, EPOCHS):
             sampler.set_epoch(epoch)
             for x, y in DataLoader(DATA, batch_sampler=sampler, collate_fn=sampler.collate):
@@ -148,7 +149,7 @@ def one_process():
 
 def with_churn(rank):
     places = ["forward", "backward", "step", "commit"]
-    return train(rank, Churn(0, 3, places, kills=(1, 3, 4, 6, 8), waits=(2, 5, 7, 9)))
+    return train(rank, Churn(0, 3, places, kills=(1, 2, 6), waits=(4, 8)))
 
 
 def losses():
@@ -158,6 +159,23 @@ def losses():
         return train(rank, lambda place, state: (rank, place, state.step) in kills and die())
 
     close(agreed(job(6, main), [0, 1, 4, 5]), job(1, lambda _: one_process())[0])
+    assert agreed(job(3, _lost_early), [0]) == -1.5
+
+
+def _lost_early(rank):
+    alcoll.init()
+    meet("started")
+    rank or die()
+    weight = nn.Parameter(torch.zeros(1))
+    optimizer = hvd.DistributedOptimizer(torch.optim.SGD([weight], lr=1))
+
+    @alcoll.elastic.run
+    def step(state):
+        (weight * rank).sum().backward()
+        optimizer.step()
+
+    step(alcoll.elastic.State(optimizer=optimizer))
+    return weight.item()
 
 
 def _without_a_state(rank, op):

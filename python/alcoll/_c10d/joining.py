@@ -47,6 +47,12 @@ def communicator(options: Any, name: str, timeout: float) -> tuple[Communicator,
     return subgroup(members, name, timeout), members
 
 
+def keep_world() -> None:
+    """For a default group that takes its ranks from the world, whoever has started that."""
+    global _adopted
+    _adopted = None
+
+
 def subgroup(members: Sequence[int], name: str, timeout: float) -> Communicator:
     assert _parent is not None
     return _among(_parent, members, name, timeout)

@@ -14,6 +14,7 @@ from urllib.parse import parse_qs, urlparse
 import torch.distributed as dist
 
 from alcoll import _native
+from alcoll._c10d import joining
 from alcoll._c10d.store import host_towards
 
 _CONNECT_SECONDS = 5
@@ -30,6 +31,7 @@ def through_world(url: str) -> tuple[Any, int, int] | None:
     query = {name: values[0] for name, values in parse_qs(parts.query).items()}
     asked = int(query.get("rank", rank)), int(query.get("world_size", size))
     if asked == (rank, size):
+        joining.keep_world()
         return _store(rank, size), rank, size
     if parts.scheme == "env" and asked[1] != 1:
         raise ValueError(

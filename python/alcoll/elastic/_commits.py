@@ -60,7 +60,8 @@ class Commits:
         return self._fixed is not None
 
     def start(self) -> None:
-        self.save()
+        # A process that was admitted with an earlier State is a member like any other.
+        self._save(self.number if _native.is_newcomer() else max(self.number, 0))
         self._fixed = self._whole().fixed
 
     def stop(self) -> None:

@@ -25,7 +25,7 @@ def kind_of(x: Any) -> type[Node] | None:
         if not hasattr(x, "numpy"):
             raise Unfit("it belongs to a graph. Set the State's attributes outside tf.function")
         return Constant
-    return Module if is_a(x, "tensorflow", "Module") else None
+    return Module if is_a(x, "tensorflow", "Module") or is_a(x, "keras", "Metric") else None
 
 
 class Variable(Node):
@@ -71,7 +71,7 @@ class KerasVariable(Node):
 
 
 class Module(Node):
-    """A `tf.Module`, or any other owner of variables. Their keys in its parts are tuples."""
+    """A `tf.Module` or another owner of variables. Their keys in its parts are tuples."""
 
     is_fixed = True
 

@@ -1,6 +1,7 @@
 """A copy of a State's attributes, as a tree of nodes."""
 
 import collections
+import itertools
 import sys
 from collections.abc import Hashable
 from typing import Any, Self
@@ -26,6 +27,10 @@ _MAX_DEPTH = 100
 def _kind_of(x: Any) -> type[Node]:
     if kind := _CONTAINERS.get(type(x)):
         return kind
+    # On torch, a layer of Keras is a module too.
+    is_torch = sys.modules.get("torch") and not is_a(x, "keras", "Layer")
+    if is_torch and (kind := _torch.kind_of(x)):
+        return kind
     if numpy := sys.modules.get("numpy"):
         if type(x) is numpy.ndarray and not x.dtype.hasobject:
             return _nodes.Array
@@ -33,9 +38,7 @@ def _kind_of(x: Any) -> type[Node]:
             return _nodes.Constant
     if isinstance(x, tuple) and hasattr(x, "_fields"):
         return _nodes.Tuple
-    # On torch, a layer of Keras is a module too.
-    is_torch = sys.modules.get("torch") and not is_a(x, "keras", "Layer")
-    if kind := (_torch.kind_of(x) if is_torch else None) or _keras.kind_of(x):
+    if kind := _keras.kind_of(x):
         return kind
     if _nodes.is_stateful(x):
         return _nodes.Stateful
@@ -55,6 +58,7 @@ class Snapshot:
         self._nodes: list[tuple[Path, Node]] = []
         # The names of the types of those things that a receiver must have already.
         self.fixed: dict[Path, str] = {}
+        self._arrays: dict[type[Buffered], list[Any]] = collections.defaultdict(list)
         self._roots = self._save(things, (), {})
 
     def _save(self, parts: Parts, path: Path, seen: dict[int, tuple[Any, Node]]) -> Parts:
@@ -77,7 +81,9 @@ class Snapshot:
         self._nodes.append((path, node))
         if node.is_fixed:
             self.fixed[path] = type(x).__name__
-        node.children = self._save(parts, path, seen)
+        elif isinstance(node, Buffered):
+            self._arrays[type(node)].append(node)
+        node.children = parts and self._save(parts, path, seen)
         # Holding the thing keeps its id from being reused.
         seen[id(x)] = x, node
         return node
@@ -89,7 +95,7 @@ class Snapshot:
 
     @property
     def _tensors(self) -> list[_torch.Tensor]:
-        return [node for _, node in self._nodes if type(node) is _torch.Tensor]
+        return self._arrays.get(_torch.Tensor, [])
 
     @property
     def devices(self) -> set[Any]:
@@ -98,20 +104,14 @@ class Snapshot:
     def allocate(self, older: "Snapshot | None") -> None:
         """Takes over what fits of the memory of `older`, which stays whole until `fill`."""
         spare: dict[Hashable, list[Any]] = collections.defaultdict(list)
-        for _, node in reversed(older._nodes) if older else ():
-            if isinstance(node, Buffered):
-                spare[node.layout].append(node.buffer)
-        for _, node in self._nodes:
-            if isinstance(node, Buffered):
-                fitting = spare[node.layout]
-                node.buffer = fitting.pop() if fitting else node.allocate()
+        for node in itertools.chain(*older._arrays.values()) if older else ():
+            spare[node.layout].append(node.buffer)
+        for node in itertools.chain(*self._arrays.values()):
+            fitting = spare[node.layout]
+            node.buffer = fitting.pop() if fitting else node.allocate()
 
     def fill(self) -> None:
-        kinds: dict[type[Buffered], list[Any]] = collections.defaultdict(list)
-        for _, node in self._nodes:
-            if isinstance(node, Buffered):
-                kinds[type(node)].append(node)
-        for kind, nodes in kinds.items():
+        for kind, nodes in self._arrays.items():
             kind.fill(nodes)
 
     def restore(self, things: Parts) -> None:
@@ -156,10 +156,10 @@ class Snapshot:
             node, x, path = found
             try:
                 node.adopt(x)
+                if node.children:
+                    pair(node.children, node.parts(x), path)
             except Unfit as unfit:
                 raise _mismatch(path, root, str(unfit)) from None
-            if node.children:
-                pair(node.children, node.parts(x), path)
 
         pair(self._roots, things, ())
         while last:

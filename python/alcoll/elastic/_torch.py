@@ -12,12 +12,13 @@ from alcoll.elastic._nodes import Buffered, Node, Parts, Pickled, Stateful, Unfi
 def kind_of(x: Any) -> type[Node] | None:
     torch = sys.modules["torch"]
     if isinstance(x, torch.Tensor):
-        if type(x).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        is_subclass = type(x) not in (torch.Tensor, torch.nn.Parameter)
+        if is_subclass and type(x).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
             raise Unfit(
                 f"a {type(x).__name__} has no plain memory. All ranks must hold the same state, "
                 "so a sharded model cannot be elastic"
             )
-        if x.is_meta or torch.nn.parameter.is_lazy(x):
+        if x.is_meta or (is_subclass and torch.nn.parameter.is_lazy(x)):
             raise Unfit("it has no values yet. Initialise the model first")
         is_plain = x.layout == torch.strided and not (x.is_quantized or x.is_nested)
         return Tensor if is_plain else Pickled
@@ -33,8 +34,8 @@ class Tensor(Buffered):
 
     def save(self, x: Any) -> Parts:
         self.shape, self.dtype, self.device = x.shape, x.dtype, x.device
-        self.layout = (x.shape, x.stride(), x.dtype, x.device)
-        self._is_parameter = isinstance(x, sys.modules["torch"].nn.Parameter)
+        self.layout = (self.shape, x.stride(), self.dtype, self.device)
+        self._is_parameter = issubclass(type(x), sys.modules["torch"].nn.Parameter)
         self._requires_grad = x.requires_grad and x.is_leaf
         # A computed tensor would keep its whole graph alive.
         return super().save(x if x.is_leaf else x.detach())

@@ -141,6 +141,8 @@ def _reopen_all() -> None:
     with tf.init_scope():
         for replicas in list(_all.values()):
             replicas.reopen()
+    for key in [key for key, each in list(_of_tapes.items()) if each._comm is not None]:
+        _of_tapes.pop(key, None)
 
 
 _regroup.after_each(_reopen_all)
@@ -150,7 +152,7 @@ _of_tapes: dict[tuple[object, ...], Replicas] = {}
 
 def of_tape(comm: alcoll.Communicator | None, weights: Sequence[Any]) -> Replicas:
     """A tape lasts for one step, so these last as long as the weights do."""
-    key = (comm, *map(id, weights))
+    key = (id(comm), *map(id, weights))
     if key not in _of_tapes:
         _of_tapes[key] = Replicas(comm)
         for weight in weights:

@@ -1,12 +1,13 @@
 """Groups of gradients that travel in one call."""
 
+import contextlib
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from alcoll._native import Communicator, Error, is_newcomer, world
+from alcoll._native import Communicator, Error, PeerError, is_newcomer, world
 from alcoll.torch._compression import Compressor
 
 
@@ -91,7 +92,11 @@ class ReduceConfig:
         self.op, self.compression, self._follows_world = op, compression, parent is None
         # Buckets leave at moments that differ by rank, so they cannot share an order with other
         # calls.
-        self._comm = None if parent is None and is_newcomer() else (parent or world()).dup()
+        self._comm = None if parent is None else parent.dup()
+        if parent is None and not is_newcomer():
+            # The next call raises this too, and may be one under alcoll.elastic.run.
+            with contextlib.suppress(PeerError):
+                self._comm = world().dup()
 
     @property
     def comm(self) -> Communicator:
