@@ -139,7 +139,7 @@ impl Policy {
         let Some(host) = self.pool.find(site) else {
             return;
         };
-        if self.pool.is_down(host) {
+        if self.pool.is_down(host) && self.course < Course::Over {
             self.say(format!("reached {}, and starting ranks there", site.name));
         }
         self.pool.mark_up(host);
