@@ -10,8 +10,10 @@ mod peer_loss;
 mod placement;
 mod preflight;
 mod procfs;
+mod random;
 mod run;
 mod supervision;
+mod ticket;
 pub mod tuning;
 mod watchdog;
 
@@ -20,7 +22,8 @@ pub use identity::{EnvError, Identity, Launcher, first_slurm_node, identify, job
 pub use placement::{Bind, Layout, PlacementOptions, Share, Topology};
 pub use preflight::preflight;
 pub use run::{Elasticity, Placement, Plan, Site, run, ssh};
-pub use supervision::{Notices, Supervision, Terms};
+pub use supervision::{Notices, Supervision};
+pub use ticket::Terms;
 pub use watchdog::start_watchdog;
 
 /// The secret of `alcoll run`'s ranks on one host. As `ALCOLL_SECRET`, it would also reach a job on

@@ -2,7 +2,7 @@
 
 use super::environment::Environment;
 use super::{EnvError, HOSTS_JOB_VARIABLE, Identity, Launcher, slurm};
-use crate::supervision::{TICKET_VARIABLE, Ticket};
+use crate::ticket::{TICKET_VARIABLE, Ticket};
 
 /// The random id that `alcoll run` gives to a job.
 pub(crate) const JOB_VARIABLE: &str = "ALCOLL_JOB_ID";

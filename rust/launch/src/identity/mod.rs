@@ -10,12 +10,12 @@ mod tests;
 mod unread;
 
 use std::sync::LazyLock;
-use std::{env, fmt};
+use std::{env, fmt, io};
 
 pub use error::EnvError;
 pub(crate) use launchers::{JOB_VARIABLE, alcoll_run_job};
 
-use crate::supervision::Ticket;
+use crate::ticket::Ticket;
 use crate::{exit_mark, peer_loss};
 
 /// The random id of a job that `alcoll run` starts through ssh. Its ranks count as started by hand.
@@ -106,7 +106,7 @@ impl Identity {
     /// Tells the launcher that this rank lost a peer. Only `alcoll run` listens, and it goes by the
     /// order in which ranks end if it does not hear.
     pub fn report_lost_peer(&self) {
-        if let Ok(Some(ticket)) = Ticket::own() {
+        if let Ok(Some(ticket)) = own_ticket() {
             let _ = peer_loss::report(&ticket.host_job, ticket.terms.process as usize);
         } else if let Some(job) = self.supervised_job() {
             let _ = peer_loss::report(&job, self.rank);
@@ -114,7 +114,7 @@ impl Identity {
     }
 
     /// The key by which `alcoll run` knows this job, if it started the ranks itself.
-    pub(crate) fn supervised_job(&self) -> Option<String> {
+    fn supervised_job(&self) -> Option<String> {
         static ID: LazyLock<Option<String>> = LazyLock::new(|| env::var(HOSTS_JOB_VARIABLE).ok());
         match self.launcher {
             Launcher::AlcollRun => Some(self.job.clone()),
@@ -122,6 +122,15 @@ impl Identity {
             _ => None,
         }
     }
+}
+
+/// This process's ticket, if it is a rank of an elastic job.
+pub(crate) fn own_ticket() -> io::Result<Option<Ticket>> {
+    Ok(Ticket::inherited()?.filter(|ticket| {
+        identify().is_ok_and(|identity| {
+            (identity.supervised_job()).is_some_and(|job| ticket.is_for(&job, identity.rank))
+        })
+    }))
 }
 
 /// The ids that schedulers and `launcher` have given this job, which are the same on all its hosts.

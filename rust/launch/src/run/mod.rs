@@ -32,7 +32,6 @@ mod verdict;
 use std::io;
 
 pub use elastic::{Elasticity, Site};
-pub(crate) use plan::random_id;
 pub use plan::{Placement, Plan};
 
 /// Runs a job on this host to its end and returns its exit status.

@@ -6,11 +6,11 @@ use std::os::fd::OwnedFd;
 use std::{env, io};
 
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
-use rustix::rand::{GetRandomFlags, getrandom};
 use rustix::system::uname;
 
 use crate::identity::{JOB_VARIABLE, alcoll_run_job};
 use crate::placement::{Bind, Topology};
+use crate::random::random_id;
 use crate::tuning::{Tuning, Variables};
 
 use alcoll_core::MAX_LOCAL_RANKS;
@@ -154,12 +154,6 @@ impl Plan {
 
 fn invalid(message: String) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidInput, message)
-}
-
-pub(crate) fn random_id() -> io::Result<String> {
-    let mut bytes = [0; 16];
-    getrandom(&mut bytes, GetRandomFlags::empty())?;
-    Ok(format!("{:032x}", u128::from_ne_bytes(bytes)))
 }
 
 /// Holds `port`, or any free one for 0, on every interface, as torch's store will. It does not

@@ -12,7 +12,8 @@ use rustix::process::{Pid, Signal, getpid};
 use super::descendants;
 use super::local::{KILL_TIMEOUT, TICK};
 use crate::procfs::{self, Stat};
-use crate::supervision::{Listener, TICKET_VARIABLE};
+use crate::supervision::Listener;
+use crate::ticket::TICKET_VARIABLE;
 
 struct Search {
     process: usize,

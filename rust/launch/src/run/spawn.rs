@@ -12,7 +12,8 @@ use super::{Plan, signals};
 use crate::SECRET_VARIABLE;
 use crate::placement::cpus;
 use crate::preflight::{STARTER_VARIABLE, starter};
-use crate::supervision::TICKET_VARIABLE;
+use crate::random::random_id;
+use crate::ticket::TICKET_VARIABLE;
 
 pub(super) struct Spawner {
     /// The limit on open files that the user set, which ranks get back.
@@ -49,7 +50,7 @@ impl Spawner {
             open_files,
             starter: starter(std::process::id() as i32),
             stdin,
-            secret: super::plan::random_id()?,
+            secret: random_id()?,
         })
     }
 

@@ -8,7 +8,7 @@ use std::os::unix::net::{SocketAddr, UnixListener};
 
 use super::channel::Channel;
 use super::{Bulletin, LARGEST, Notices, Reply, Statement, Terms, Ticket};
-use crate::run::random_id;
+use crate::random::random_id;
 
 /// Connections that have yet to show a password. A rank's does so at once.
 const MOST_STRANGERS: usize = 128;

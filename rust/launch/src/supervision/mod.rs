@@ -10,41 +10,18 @@ mod tests;
 
 use std::collections::HashSet;
 use std::sync::{Mutex, MutexGuard, PoisonError};
-use std::{env, fmt, io, process};
+use std::{io, process};
 
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use serde::{Deserialize, Serialize};
 
-use crate::identify;
+use crate::identity::own_ticket;
+use crate::ticket::{Terms, Ticket};
 use channel::Channel;
 pub(crate) use listener::{Heard, Listener};
 
-pub(crate) const TICKET_VARIABLE: &str = "_ALCOLL_SUPERVISION";
-
 /// Room for the members, or the cards, of the largest job.
 const LARGEST: usize = 1 << 30;
-
-/// What holds for one process of an elastic job, for as long as it runs.
-#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Terms {
-    /// Unique in the job: a first rank's rank, and from the first size upwards for the others.
-    pub process: u64,
-    /// Whether it was started into a running job.
-    pub is_newcomer: bool,
-    /// `--min-ranks`.
-    pub min_ranks: usize,
-    /// Whether ranks are on several hosts, or may be later.
-    pub spans_hosts: bool,
-    /// Random, and the same for all processes of the job. It is on no command line.
-    pub secret: String,
-}
-
-impl fmt::Debug for Terms {
-    /// Leaves out the secret.
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        (f.debug_struct("Terms").field("process", &self.process)).finish_non_exhaustive()
-    }
-}
 
 /// What the launcher has last told a process.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -62,47 +39,6 @@ pub struct Notices {
 pub(crate) struct Bulletin {
     pub waiting: Vec<(u64, String)>,
     pub founders: Vec<(u64, String)>,
-}
-
-#[derive(Serialize, Deserialize)]
-pub(crate) struct Ticket {
-    /// An abstract name.
-    address: String,
-    /// Every user can connect to such a name.
-    password: String,
-    /// Whom it is for. The ranks of a job that this process starts inherit it, but are others.
-    job: String,
-    rank: usize,
-    /// The key under which its host takes reports of lost peers. A newcomer's `job` is another.
-    pub host_job: String,
-    pub terms: Terms,
-}
-
-impl Ticket {
-    pub fn parse(text: &[u8]) -> Option<Self> {
-        serde_json::from_slice(text).ok()
-    }
-
-    pub fn is_for(&self, job: &str, rank: usize) -> bool {
-        self.job == job && self.rank == rank
-    }
-
-    /// This process's, if it is a rank of an elastic job.
-    pub fn own() -> io::Result<Option<Self>> {
-        let Some(text) = env::var_os(TICKET_VARIABLE).filter(|text| !text.is_empty()) else {
-            return Ok(None);
-        };
-        let ticket = Self::parse(text.as_encoded_bytes()).ok_or_else(|| {
-            io::Error::other(format!(
-                "{TICKET_VARIABLE} is not as this version's alcoll run sets it\n\
-                 Start the job with the alcoll that the ranks import."
-            ))
-        })?;
-        let is_own = identify().is_ok_and(|identity| {
-            (identity.supervised_job()).is_some_and(|job| ticket.is_for(&job, identity.rank))
-        });
-        Ok(is_own.then_some(ticket))
-    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -136,7 +72,7 @@ struct State {
 impl Supervision {
     /// `None` outside an elastic job.
     pub fn connect() -> io::Result<Option<Self>> {
-        Ticket::own()?.map(Self::with).transpose()
+        own_ticket()?.map(Self::with).transpose()
     }
 
     fn with(ticket: Ticket) -> io::Result<Self> {

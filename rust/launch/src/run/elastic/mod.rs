@@ -13,8 +13,8 @@ use std::io;
 
 use serde::{Deserialize, Serialize};
 
-use super::random_id;
 use crate::Terms;
+use crate::random::random_id;
 pub(super) use policy::{Action, Policy};
 
 /// How far a job may shrink and grow.

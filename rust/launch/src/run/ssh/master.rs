@@ -5,7 +5,8 @@ use std::os::fd::OwnedFd;
 use std::{env, io};
 
 use super::message::{MasterQuery, Ready};
-use crate::run::plan::{random_id, reserve_port};
+use crate::random::random_id;
+use crate::run::plan::reserve_port;
 
 /// This host's answer, and a socket that keeps the port free until it is dropped.
 pub(super) fn answer(query: Option<&MasterQuery>) -> io::Result<(Ready, Option<OwnedFd>)> {
