@@ -38,7 +38,8 @@ def test_device_calls_work_after_each_regroup(ranks, route, when):
     ranks.run(4, main, {"ALCOLL_BACKEND": route}, statuses={0: KILLED, 2: KILLED})
 
 
-def test_a_regroup_feeds_no_garbage_to_a_rank_that_has_not_noticed(ranks):
+@pytest.mark.parametrize("timeout", [None, 0.5], ids=["awaited", "dropped"])
+def test_a_regroup_feeds_no_garbage_to_a_rank_that_has_not_noticed(ranks, timeout):
     def main(rank):
         comm, x = started(rank), ones(rank)
         lose_with_call_queued(comm, x, 2)
@@ -46,7 +47,7 @@ def test_a_regroup_feeds_no_garbage_to_a_rank_that_has_not_noticed(ranks):
             post("checkpoint", x.copy().get())
         with raises(alcoll.PeerError, "rank 2"):
             comm.barrier()
-        assert alcoll.regroup().lost == [1, 2]
+        assert alcoll.regroup(timeout).lost == [1, 2]
         check_sum(alcoll.world(), rank)
 
     ranks.run(3, main, statuses={1: 1, 2: KILLED})

@@ -17,6 +17,33 @@ def test_deadlocks_are_named_and_nothing_else_is(ranks):
     finish_all({main.__name__: ranks.start(size, main) for main, size in cases.items()})
 
 
+@pytest.mark.shm_only
+def test_no_collection_runs_while_the_threads_are_looked_at(ranks):
+    """Python 3.11 would hang, freeing a thread-local while it lists the threads."""
+
+    def main(rank):
+        import gc
+        import threading
+        import time
+
+        barrier, kept = alcoll.barrier, []
+        barrier()
+        if rank == 0:
+            time.sleep(3)
+        gc.collect()
+        gc.disable()
+        cycle = [threading.local()]
+        cycle.append(cycle)
+        del cycle
+        # One rank or another is just so far from the next collection.
+        while gc.get_count()[0] < gc.get_threshold()[0] - rank:
+            kept.append([])
+        gc.enable()
+        barrier()
+
+    ranks.run(5, main)
+
+
 def test_at_the_end_of_the_program(ranks):
     def waits_at_exit(rank):
         alcoll.barrier()

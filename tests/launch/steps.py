@@ -8,9 +8,10 @@ import time
 
 
 def post(name, text=""):
-    with open(f"{name}.tmp", "w") as file:
+    # Several ranks may post one name at once.
+    with open(draft := f"{name}.{os.getpid()}.tmp", "w") as file:
         file.write(str(text))
-    os.rename(f"{name}.tmp", name)
+    os.rename(draft, name)
 
 
 def wait_for(*names):

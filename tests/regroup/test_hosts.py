@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import platform
 import socket
 
 import pytest
@@ -9,6 +10,7 @@ from cluster.spread import by_hand
 from faults.job import KILLED
 from faults.rank import raises
 from launch.steps import post, wait_for
+from regroup.firewall import reject_all_for
 from regroup.rank import check_members, lose
 
 import alcoll
@@ -32,8 +34,6 @@ def test_the_local_forms_describe_the_survivors(cluster, layout, victims):
         assert (alcoll.local_rank(), alcoll.local_size()) == (here.index(rank), len(here))
         alcoll.barrier()
         alcoll.shutdown()
-        post(f"left-{rank}")
-        wait_for(*(f"left-{each}" for each in members))
         check_members(rank, members)
 
     cluster.run(by_hand, layout, main, statuses=dict.fromkeys(victims, KILLED))
@@ -95,6 +95,25 @@ def test_a_rank_that_was_cut_off_does_not_go_on_alone_once_the_link_is_back(clus
     cluster.network.mend(job.hosts[0])
     post("mended")
     job.finish()
+
+
+def test_a_firewall_that_rejects_is_not_taken_for_a_death(cluster):
+    def main(rank):
+        alcoll.barrier()
+        reject_all_for(f"192.0.2.{2 - rank}")
+        post(f"rejects-{rank}")
+        wait_for("rejects-0", "rejects-1")
+        with raises(ConnectionRefusedError):
+            socket.create_connection((f"node{1 - rank}", 29500), timeout=5)
+        if rank == 0:
+            assert alcoll.regroup().lost == [1]
+        else:
+            with raises(alcoll.RegroupError, "cannot go on without rank 0"):
+                alcoll.regroup()
+
+    if not os.path.exists("/dev/net/tun") or platform.release().split(".")[0] in ("3", "4"):
+        pytest.skip("it takes /dev/net/tun and Linux 5.8")
+    cluster.run(by_hand, "01", main, QUICK)
 
 
 def test_ports_stay_in_their_range_and_strangers_disturb_nothing(cluster):

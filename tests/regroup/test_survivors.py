@@ -18,6 +18,7 @@ from faults.rank import (
     raises,
     side_by_side,
     since,
+    spare_descriptors,
     until,
 )
 from launch.steps import post, wait_for
@@ -217,9 +218,12 @@ def test_workers_and_a_later_start_get_the_new_place(ranks):
         said = subprocess.check_output([sys.executable, "-c", code], text=True)
         assert said.split() == [str(rank - 1), "2", str(rank - 1)]
         alcoll.barrier()
+        if rank == 1:
+            # The other rank finds its old world at the address.
+            blocked(2)
+            time.sleep(0.2)
         alcoll.shutdown()
-        post(f"left-{rank}")
-        wait_for("left-1", "left-2")
+        entering(rank)
         alcoll.init()
         check_members(rank, [1, 2])
         lose(rank, [1])
@@ -247,6 +251,42 @@ def test_ctrl_c_ends_the_wait_and_the_others_go_on(ranks):
         check_members(rank, [1, 2])
         if rank == 1:
             post("regrouped")
+
+    ranks.run(4, main, statuses=killed(3))
+
+
+def test_after_ctrl_c_in_the_new_worlds_start_a_rank_stays_out(ranks):
+    def interrupt():
+        raise KeyboardInterrupt
+
+    def main(rank):
+        alcoll.barrier()
+        if rank == 0:
+            alcoll._native.before_eager(interrupt)
+            with raises(KeyboardInterrupt):
+                alcoll.regroup()
+            with raises(alcoll.RegroupError, "left the job"):
+                alcoll.regroup()
+            os._exit(0)
+        assert alcoll.regroup().lost == []
+        assert alcoll.regroup().lost == [0]
+        check_members(rank, [1, 2])
+
+    ranks.run(3, main)
+
+
+def test_a_leader_that_is_short_of_descriptors_raises_its_limit(ranks):
+    def main(rank):
+        alcoll.regroup()
+        lose(rank, [3])
+        if rank == 0:
+            with spare_descriptors(0):
+                time.sleep(0.5)
+                assert alcoll.regroup().lost == [3]
+        else:
+            time.sleep(0.1)
+            assert alcoll.regroup().lost == [3]
+        check_members(rank, [0, 1, 2])
 
     ranks.run(4, main, statuses=killed(3))
 

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use alcoll_core::{Communicator, Error, ErrorKind, Interrupt, Result, Scope, Stopwatch, Waited};
 use alcoll_plugin::vendor_comm::{is_any_closing, prepare_for_exit};
 
-use crate::watchdog::{GRACE, Monitor, is_known, others};
+use crate::watchdog::{GRACE, Monitor, TO_NOTICE, Watchlist, is_known, others};
 use crate::{comm::PeerSet, op::DeviceOp, state::STATE, wait::poll_until};
 
 /// How long shutdown waits for libraries to let go.
@@ -95,8 +95,15 @@ impl Hold {
         Some(Self(world.clone()))
     }
 
-    /// Lets the streams run on. All ranks that go on must know of the failure by now.
-    pub fn free(self) {
+    /// Lets the streams run on. All ranks must know of the failure by now, but for those that are `lost`.
+    pub fn free(self, lost: &[usize], interrupt: Interrupt<'_>) {
+        // One that is alive would get garbage too. It lets go in this time, or its watchdog ends it.
+        if uses_library(&STATE.watchdog.list()) {
+            let has_let_go = |&rank: &usize| self.0.backend().peers().has_let_go(rank, Scope::Job);
+            let _ = poll_until(Some(TO_NOTICE + GRACE), interrupt, || {
+                Ok(lost.iter().all(has_let_go))
+            });
+        }
         STATE.watchdog.list().free_failed(&self.0);
     }
 }
@@ -157,6 +164,13 @@ pub fn drain(world: &Communicator, reason: LeaveReason, interrupt: Interrupt<'_>
     }
 }
 
+/// Whether freeing the streams takes an abort, which other ranks feel.
+fn uses_library(list: &Watchlist) -> bool {
+    let has_vendor = |peers: &Arc<PeerSet>| peers.vendors().next().is_some();
+    let is_its = |it: &Monitor| it.peer_sets().iter().any(has_vendor) && it.is_at_work();
+    list.monitors.iter().any(is_its)
+}
+
 /// Frees the stuck streams, once no other rank can be fed garbage by that.
 fn free_with_all(world: &Communicator, interrupt: Interrupt<'_>) {
     let mut list = STATE.watchdog.list();
@@ -164,10 +178,8 @@ fn free_with_all(world: &Communicator, interrupt: Interrupt<'_>) {
     for monitor in &list.monitors {
         monitor.stuck().inspect(|(_, cause)| monitor.poison(cause));
     }
-    let has_vendor = |peers: &Arc<PeerSet>| peers.vendors().next().is_some();
-    let uses_library = |it: &Monitor| it.peer_sets().iter().any(has_vendor) && it.is_at_work();
     let mut awaited: Vec<_> = others(world, None).collect();
-    if !list.monitors.iter().any(uses_library) {
+    if !uses_library(&list) {
         awaited.clear();
     }
     drop(list);

@@ -20,6 +20,8 @@ use crate::view::Member;
 
 /// How often time is passed on during a regroup, and how often calls look at the door before one.
 const TICK: Duration = Duration::from_millis(20);
+/// How long a lack of descriptors may last. The caller may just have raised the limit.
+const FAULT: Duration = Duration::from_secs(1);
 /// How long the last letters may take to leave.
 const PARTING: Duration = Duration::from_millis(500);
 
@@ -158,15 +160,19 @@ impl Agent {
         mut look: impl FnMut(&mut Node, Duration) -> Option<T>,
     ) -> Result<T> {
         self.start()?;
+        let mut faultless_at = Instant::now();
         loop {
             let mut state = lock(&self.shared.state);
             let now = state.clock.elapsed();
-            if let Some(found) = look(&mut state.node, now) {
-                return Ok(found);
-            } else if let Some(fault) = &state.fault {
-                return Err(fault.clone());
-            } else if matches!(state.thread, Thread::Closed) {
+            if matches!(state.thread, Thread::Closed) {
                 bail!(Regroup, "this rank has left the job.");
+            } else if let Some(found) = look(&mut state.node, now) {
+                return Ok(found);
+            }
+            match &state.fault {
+                Some(fault) if faultless_at.elapsed() >= FAULT => return Err(fault.clone()),
+                Some(_) => (),
+                None => faultless_at = Instant::now(),
             }
             drop(
                 (self.shared.changed.wait_timeout(state, TICK))
@@ -307,7 +313,7 @@ impl Sockets {
         shared.publish(&state.node);
         let has_moved = epoch_of(&state) != epoch;
         let has_ended = state.node.exit().is_some();
-        if has_moved || has_ended || state.fault.is_some() {
+        if has_moved || has_ended {
             shared.changed.notify_all();
         }
         if has_ended || matches!(state.thread, Thread::Closed) {

@@ -58,6 +58,9 @@ pub struct News {
     pub cause: Arc<str>,
     /// Ranks that are proved dead.
     pub dead: Vec<usize>,
+    /// Ranks that some rank has been cut off from. They may have dropped it meanwhile without being
+    /// able to say so, so their deaths prove nothing.
+    pub cut_off: Vec<usize>,
     /// Ranks that a call has waited for until its timeout.
     pub overdue: Vec<usize>,
     /// Processes that wait to be admitted.

@@ -25,7 +25,7 @@ use crate::route::Route;
 
 /// How long the program has to come upon a failure, then to shut down, and how long a shutdown then
 /// waits for other ranks that take both.
-const TO_NOTICE: Duration = Duration::from_secs(4);
+pub const TO_NOTICE: Duration = Duration::from_secs(4);
 const TO_SHUT_DOWN: Duration = Duration::from_secs(10);
 const TO_RENDEZVOUS: Duration = Duration::from_secs(20);
 

@@ -16,7 +16,7 @@ use crate::comm::{DeviceComm, PeerSet};
 use crate::{fence::StreamFence, group::Group, op::DeviceOp};
 use failure::{Alarm, Failure};
 
-pub use failure::{ON_BLOCKED, is_known};
+pub use failure::{ON_BLOCKED, TO_NOTICE, is_known};
 pub use stalls::{blame, others};
 
 const TICK: Duration = Duration::from_millis(20);

@@ -45,9 +45,22 @@ fn census(blocked: &[Thread]) -> bool {
     gate.inside.fetch_add(1, SeqCst);
     // What cannot be found out may be a thread that makes a call.
     let is_alone = [0, this_thread()].contains(&gate.exiting.load(SeqCst))
-        && Python::try_attach(|py| are_alone(py, blocked).unwrap_or(false)) == Some(true);
+        && Python::try_attach(|py| without_collections(py, || are_alone(py, blocked)))
+            == Some(true);
     gate.inside.fetch_sub(1, SeqCst);
     is_alone
+}
+
+/// A collection would run finalizers. On Python 3.11 one inside `sys._current_frames` can also deadlock.
+fn without_collections(_: Python<'_>, look: impl FnOnce() -> PyResult<bool>) -> bool {
+    // SAFETY: this thread is attached.
+    let was_enabled = unsafe { pyo3::ffi::PyGC_Disable() } != 0;
+    let found = look().unwrap_or(false);
+    if was_enabled {
+        // SAFETY: as above.
+        unsafe { pyo3::ffi::PyGC_Enable() };
+    }
+    found
 }
 
 fn are_alone(py: Python<'_>, blocked: &[Thread]) -> PyResult<bool> {

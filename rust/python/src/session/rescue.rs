@@ -59,12 +59,16 @@ fn interrupt(failure: &Error) {
         unsafe { Python::attach_unchecked(|py| raise(failure).restore(py)) };
         -1
     }
-    STATE.runtime.rescue(|| {
+    // The interpreter may look for pending calls only when it takes the GIL back. If the wait holds on
+    // to that, nothing is freed, and the process is ended.
+    let confirm = || Python::try_attach(|_| ()).is_some();
+    let schedule = || {
         let mut rescues = lock(&STATE.rescues);
         // SAFETY: this needs no GIL, and the interpreter cannot end while its main thread is in a block.
         let ask = || unsafe { pyo3::ffi::Py_AddPendingCall(Some(run), std::ptr::null_mut()) } == 0;
         let is_asked = rescues.0 > 0 && ask();
         rescues.1 = is_asked.then(|| failure.clone());
         is_asked
-    });
+    };
+    STATE.runtime.rescue(schedule, confirm);
 }

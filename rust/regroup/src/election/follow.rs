@@ -134,7 +134,7 @@ impl Election {
             match peer.suspicion {
                 Some(Suspicion::Unreachable) => unreached.push(rank),
                 Some(Suspicion::Dead) => (),
-                _ if peer.is_cut_off && !peer.is_reached => return,
+                _ if peer.is_doubted && !peer.is_reached => return,
                 _ => (),
             }
         }

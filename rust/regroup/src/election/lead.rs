@@ -114,8 +114,9 @@ impl Election {
     fn propose(&mut self, leading: &mut Leading) {
         let is_absent = |rank: &usize| *rank != self.rank && !leading.voters.contains(rank);
         let lost: Vec<_> = (0..self.size).filter(is_absent).collect();
-        let (dead, elsewhere): (Vec<_>, Vec<_>) =
-            (lost.iter()).partition(|&&rank| self.suspicion(rank) == Some(Suspicion::Dead));
+        let (dead, elsewhere): (Vec<_>, Vec<_>) = lost.iter().partition(|&rank| {
+            self.suspicion(*rank) == Some(Suspicion::Dead) && !self.cut_off.contains(rank)
+        });
         let present: Vec<_> = (0..self.size).filter(|rank| !is_absent(rank)).collect();
         let wins_tie = elsewhere.first().is_none_or(|&lowest| self.rank < lowest);
         if present.len() + usize::from(wins_tie) <= elsewhere.len() {

@@ -34,10 +34,7 @@ pub struct Entry {
     pub timeout: Duration,
     /// How long a rank that is in the regroup may be silent.
     pub silence: Duration,
-    /// Ranks whose links have timed out. They may have dropped this rank meanwhile without being able to
-    /// say so, so their deaths prove nothing.
-    pub cut_off: Vec<usize>,
-    /// Its cause, its overdue ranks and its newcomers.
+    /// Its cause, its overdue ranks, its newcomers, and the ranks whose links have timed out.
     pub news: News,
 }
 
@@ -79,7 +76,8 @@ struct Peer {
     is_coming: bool,
     is_reached: bool,
     is_notified: bool,
-    is_cut_off: bool,
+    /// Whether this rank's own link to it has timed out.
+    is_doubted: bool,
     is_watched: bool,
 }
 
@@ -94,6 +92,7 @@ pub struct Election {
     /// How many overdue ranks it knew of when it last passed that on.
     spread: Option<usize>,
     overdue: BTreeSet<usize>,
+    cut_off: BTreeSet<usize>,
     newcomers: BTreeMap<u64, Member>,
     latest: Option<Arc<Proposal>>,
     /// Those that have asked before this rank could say that it is coming.
@@ -119,6 +118,7 @@ impl Election {
             summons: None,
             spread: None,
             overdue: BTreeSet::new(),
+            cut_off: BTreeSet::new(),
             newcomers: BTreeMap::new(),
             latest: None,
             askers: BTreeSet::new(),
@@ -186,6 +186,7 @@ impl Election {
         Arc::new(News {
             cause: self.summons.clone().unwrap_or_default().0,
             dead: self.dead(),
+            cut_off: self.cut_off.iter().copied().collect(),
             overdue: self.overdue.iter().copied().collect(),
             newcomers: self.newcomers.values().cloned().collect(),
             proposal: self.latest.clone(),
@@ -200,6 +201,7 @@ impl Election {
             self.peer(rank).suspicion = Some(Suspicion::Dead);
         }
         self.overdue.extend(&news.overdue);
+        self.cut_off.extend(&news.cut_off);
         (self.newcomers).extend(news.newcomers.iter().map(|it| (it.id, it.clone())));
         news.proposal.iter().for_each(|it| self.remember(it));
     }
@@ -221,12 +223,8 @@ impl Election {
     pub fn enter(&mut self, now: Duration, entry: Entry) {
         self.learn(now, &entry.news);
         let own = self.rank;
-        for &rank in entry.cut_off.iter().filter(|&&it| it != own) {
-            let peer = self.peer(rank);
-            peer.is_cut_off = true;
-            if peer.suspicion == Some(Suspicion::Dead) {
-                peer.suspicion = Some(Suspicion::Unreachable);
-            }
+        for &rank in entry.news.cut_off.iter().filter(|&&it| it != own) {
+            self.peer(rank).is_doubted = true;
             self.send(rank, Message::Ping);
         }
         self.entry.get_or_insert((entry, now));
@@ -238,8 +236,8 @@ impl Election {
             (Link::Reached, _) => peer.is_reached = true,
             (Link::Notified, _) => peer.is_notified = true,
             (_, Some(Suspicion::Unreachable | Suspicion::Dead)) => (),
-            (Link::Dead, _) if !peer.is_cut_off => peer.suspicion = Some(Suspicion::Dead),
-            _ => peer.suspicion = Some(Suspicion::Unreachable),
+            (Link::Dead, _) => peer.suspicion = Some(Suspicion::Dead),
+            (Link::Unreachable, _) => peer.suspicion = Some(Suspicion::Unreachable),
         }
     }
 

@@ -39,6 +39,8 @@ pub enum Fault {
     Partition(Vec<bool>),
     /// See `Network::barriers`.
     Barrier(Vec<u8>),
+    /// From now on, that process knows that its links to these ranks have timed out.
+    WasCutOff(usize, Vec<usize>),
     Newcomer,
 }
 
@@ -158,6 +160,7 @@ impl Job {
                 (self.network).divide(now, sides.into_iter().map(u8::from).collect())
             }
             Fault::Barrier(sides) => self.network.divide(now, sides),
+            Fault::WasCutOff(id, ranks) => self.processes[id].cut_off = ranks,
             Fault::Newcomer => {
                 self.processes.push(Process::new(self.processes.len()));
                 self.network.is_closed.push(false);
@@ -219,8 +222,8 @@ impl Job {
             let entry = Entry {
                 timeout: TIMEOUT,
                 silence: SILENCE,
-                cut_off: std::mem::take(&mut process.cut_off),
                 news: News {
+                    cut_off: std::mem::take(&mut process.cut_off),
                     overdue,
                     newcomers,
                     ..News::default()

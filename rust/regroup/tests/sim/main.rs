@@ -74,6 +74,20 @@ fn voters_that_die_do_not_hand_a_quorum_to_the_other_side() {
     }
 }
 
+/// They may have gone on by themselves before they died, and before the link came back.
+#[test]
+fn deaths_do_not_count_if_any_rank_was_cut_off_from_the_dead() {
+    for witness in [3, 4] {
+        let faults = [
+            Fault::WasCutOff(witness, vec![0, 1, 2]),
+            Fault::KillRange(0..3),
+        ];
+        let mut job = Job::new(5, 0, faults.map(|it| (0, it)).into());
+        job.run();
+        assert!(job.members().is_empty());
+    }
+}
+
 #[test]
 fn a_regroup_takes_few_letters_and_no_timeout() {
     for size in [4, 64, 1024] {

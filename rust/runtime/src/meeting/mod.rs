@@ -146,6 +146,7 @@ impl Search<'_> {
             host: alcoll_algos::host_label(),
             ports,
             own,
+            is_port_reused: self.identity.launcher == Launcher::Regroup,
             rival: may_be_one_host.then(|| mix_text(0, &local_name(self.identity))),
         };
         Meeting::new(rendezvous, listener)

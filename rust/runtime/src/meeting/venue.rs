@@ -91,8 +91,9 @@ impl Venue {
         is_optional: bool,
     ) -> Result<(Address, Secret, Option<Listener>)> {
         let Identity { rank, .. } = *search.identity;
-        let of_run =
-            variable(SECRET_VARIABLE).filter(|_| search.identity.launcher == Launcher::AlcollRun);
+        let launcher = search.identity.launcher;
+        let of_run = variable(SECRET_VARIABLE)
+            .filter(|_| matches!(launcher, Launcher::AlcollRun | Launcher::Regroup));
         let given = Secret::from_environment().or_else(|| Secret::given(of_run?.as_bytes()));
         if self.source != Source::Store {
             let secret = match given.map_or_else(Secret::from_home, Ok) {

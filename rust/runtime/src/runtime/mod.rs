@@ -18,6 +18,7 @@ use std::time::Duration;
 
 use alcoll_core::{Error, ErrorKind, Process, Result, bail, lock};
 use alcoll_launch::{Identity, Launcher, Supervision};
+use alcoll_tcp::Address;
 
 use crate::frontend::{Frontend, pause};
 use crate::job::{Job, Options, Seat};
@@ -43,6 +44,8 @@ struct State {
     joining: Option<(Process, ThreadId)>,
     /// An identity that counts in place of the launcher's.
     adopted: Option<Identity>,
+    /// What the last regroup has made of this process, which counts next; with rank 0's address.
+    regrouped: Option<(Identity, Option<Address>)>,
     /// What the program has said of its place, which counts next.
     seat: Option<Seat>,
     /// The [`place`] of the last job's rank, and the local rank and size that it turned out to have.
@@ -125,6 +128,7 @@ impl Runtime {
         let adopted = state
             .adopted
             .clone()
+            .or_else(|| state.regrouped.as_ref().map(|it| it.0.clone()))
             .or_else(|| state.seat.as_ref().map(told));
         drop(state);
         (adopted.map_or_else(alcoll_launch::identify, Ok))

@@ -15,7 +15,7 @@ use alcoll_tcp::{Address, TcpStartup, make_room};
 
 use super::{Runtime, mark};
 use crate::frontend::{Frontend, Standalone, block};
-use crate::job::{self, Change, Job, Options};
+use crate::job::{Change, Job, Options};
 use crate::membership::{Membership, Watcher, cards, data_address};
 use crate::registry::{Backends, Selection};
 
@@ -52,8 +52,8 @@ impl Runtime {
 
     /// For a program that waits for a blocked device, and so cannot come to a regroup. If `interrupt`
     /// says that the program will get the failure before anything else, a thread goes in its place as
-    /// far as the freeing of the device. This does not block.
-    pub fn rescue(&self, interrupt: impl FnOnce() -> bool) {
+    /// far as the freeing of the device, once `confirm` has said so too. This does not block.
+    pub fn rescue(&self, interrupt: impl FnOnce() -> bool, confirm: fn() -> bool) {
         let Some(job) = self.with_job(Arc::clone) else {
             return;
         };
@@ -66,7 +66,9 @@ impl Runtime {
         job.is_rescued.store(true, Relaxed);
         let timeout = job.communicator().timeout();
         // If either fails, the device stays blocked, and the watchdog ends the process.
-        let go = move || drop(agree(&Standalone, &job, &membership, timeout, Vec::new()));
+        let go = move || {
+            confirm().then(|| agree(&Standalone, &job, &membership, timeout, Vec::new()));
+        };
         let _ = thread::Builder::new()
             .name("alcoll-rescue".into())
             .spawn(go);
@@ -207,24 +209,12 @@ impl Runtime {
     /// From now on the job's identity counts in place of the launcher's: for workers, and for a start-up
     /// after a shutdown.
     fn take_place(&self, frontend: &dyn Frontend, job: &Arc<Job>, first: &Card) -> Result<()> {
-        let Identity { rank, size, .. } = job.identity;
-        let address =
-            data_address(first).and_then(|it| Address::new(&it.ip().to_string(), it.port()));
+        let address = data_address(first);
+        let address = address.and_then(|it| Address::new(&it.ip().to_string(), it.port()));
         let mut state = lock(&self.state);
-        state.adopted = address.is_none().then(|| job.identity.clone());
-        state.seat = address.map(|address| job::Seat {
-            rank,
-            size,
-            address,
-        });
+        (state.adopted, state.regrouped) = (None, Some((job.identity.clone(), address)));
         drop(state);
-        let place = mark::place(&self.identify()?);
-        let Identity {
-            local_rank,
-            local_size,
-            ..
-        } = job.identity;
-        lock(&self.state).found = Some((place, local_rank, local_size));
+        let place = mark::place(&job.identity);
         self.epoch.store(job.change.epoch, Relaxed);
         self.install(job, place);
         mark::update(frontend, &job.identity)
@@ -269,8 +259,8 @@ fn agree(
         let entry = Entry {
             timeout,
             silence,
-            cut_off: (old.selection.tcp()).map_or_else(Vec::new, TcpStartup::stop_listening),
             news: News {
+                cut_off: (old.selection.tcp()).map_or_else(Vec::new, TcpStartup::stop_listening),
                 cause: match loss.message().ends_with("on every rank.") {
                     true => loss.message().into(),
                     false => format!("{loss}\n{call}").into(),
@@ -283,10 +273,14 @@ fn agree(
         let next =
             |node: &Node| (node.seat().filter(|it| it.view.epoch > old.change.epoch)).cloned();
         (membership.agent).with(|node, now| next(node).is_none().then(|| node.enter(now, entry)));
-        let seat = membership.agent.wait(interrupt, |node, _| {
-            (next(node).map(Ok)).or_else(|| node.exit().map(|exit| Err(explain(exit, rank))))
-        })??;
-        hold.into_iter().for_each(Hold::free);
+        let exit = |node: &Node| node.exit().map(|exit| explain(exit, rank));
+        let look = |node: &mut Node, _| next(node).map(Ok).or_else(|| exit(node).map(Err));
+        // The agent of a rank that has been dropped is closed.
+        let seat = (membership.agent.wait(interrupt, look))
+            .map_err(|error| membership.agent.with(|node, _| exit(node)).unwrap_or(error))??;
+        if let Some(hold) = hold {
+            hold.free(&seat.change.lost, interrupt);
+        }
         Ok(seat)
     })?
 }

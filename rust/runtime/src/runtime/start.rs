@@ -16,7 +16,7 @@ impl Runtime {
     pub(super) fn start(&self, frontend: &dyn Frontend, options: &Options) -> Result<Arc<Job>> {
         if let Some(seat) = &options.seat {
             let state = &mut *lock(&self.state);
-            (state.adopted, state.seat) = (None, Some(seat.clone()));
+            (state.adopted, state.regrouped, state.seat) = (None, None, Some(seat.clone()));
         }
         let identity = self.identify()?;
         let (Identity { rank, size, .. }, place) = (identity.clone(), mark::place(&identity));
@@ -77,11 +77,14 @@ impl Runtime {
         let is_placed = identity.is_placed();
         let mut settings = options.settings(if is_placed { identity.local_rank } else { 0 })?;
         let choice = options.choice(&settings)?;
-        let seat = lock(&self.state)
-            .seat
-            .clone()
-            .filter(|_| identity.launcher == Launcher::Init);
-        lock(&self.state).timeout = Some(settings.timeout);
+        let mut state = lock(&self.state);
+        let address = match identity.launcher {
+            Launcher::Init => state.seat.clone().map(|seat| seat.address),
+            Launcher::Regroup => state.regrouped.clone().and_then(|it| it.1),
+            _ => None,
+        };
+        state.timeout = Some(settings.timeout);
+        drop(state);
         // Before the wait, during which another thread may start a worker.
         if identity.size > 1 {
             mark::set(frontend, mark::place(&identity), &[])?;
@@ -89,7 +92,7 @@ impl Runtime {
         let site = Site {
             frontend,
             comm: options.comm,
-            address: seat.as_ref().map(|seat| &seat.address),
+            address: address.as_ref(),
             identity: &mut identity,
             settings: &settings,
         };

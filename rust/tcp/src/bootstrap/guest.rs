@@ -153,6 +153,7 @@ impl Guest {
             match dialler.step(self.lookup.targets()) {
                 Ok(None) => (),
                 Ok(Some(connection)) => self.introduce(connection)?,
+                Err(Failure::Refused(Refusal::OtherJob)) if self.rendezvous.is_port_reused => (),
                 Err(failure) => {
                     self.stage = Stage::Barred(self.explain(failure), Stopwatch::start())
                 }

@@ -57,6 +57,8 @@ pub struct Rendezvous {
     pub ports: Ports,
     /// This rank's address for its links, in place of the one that reaches rank 0.
     pub own: Option<IpAddr>,
+    /// Whether rank 0's last world may still be listening at the address.
+    pub is_port_reused: bool,
     /// Names a meeting on this host that the rank attends meanwhile. If all ranks are in that
     /// one, this one never ends. Since that may be all that the job needs, what goes wrong on this
     /// host alone, such as a port in use, is then only an [obstacle](Wait::obstacle).

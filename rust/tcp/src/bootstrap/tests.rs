@@ -39,6 +39,7 @@ impl Job {
             host: rank as u64 % 3,
             ports: Ports::default(),
             own: None,
+            is_port_reused: false,
             rival: None,
         };
         change(&mut rendezvous);
