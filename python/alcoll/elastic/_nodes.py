@@ -261,7 +261,7 @@ def _overwrite(x: Any, saved: Any) -> bool:
     return True
 
 
-def _is_its_attributes(kind: type) -> bool:
+def _is_its_attributes(kind: Any) -> bool:
     """Whether an instance is mutable, and has no state but that in its `__dict__`."""
     return kind is types.SimpleNamespace or (
         kind.__new__ is object.__new__
