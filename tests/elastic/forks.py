@@ -76,7 +76,7 @@ def _load(folder, rank):
 
 def _reap(pids, seconds):
     statuses, deadline = dict.fromkeys(pids), time.monotonic() + seconds
-    while None in statuses.values() and time.monotonic() < deadline:
+    while None in statuses.values() and 1 not in statuses.values() and time.monotonic() < deadline:
         time.sleep(0.002)
         for pid in [pid for pid, status in statuses.items() if status is None]:
             ended, status = os.waitpid(pid, os.WNOHANG)

@@ -69,8 +69,29 @@ def _sync_and_restore(rank):
         tf.function(state.commit, autograph=False)()
 
 
+class _Subclassed(keras.Model):
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.first, self.norm = keras.layers.Dense(1), keras.layers.BatchNormalization()
+
+    def call(self, x):
+        return self.norm(self.first(x))
+
+
+def _built_by_sync(rank):
+    model = _Subclassed()
+    model.compile(keras.optimizers.AdamW(keras.optimizers.schedules.CosineDecay(0.1, 9)), "mse")
+    generator = tf.random.Generator.from_seed(rank)
+    state = alcoll.elastic.State(model=model, generator=generator)
+    rank or update(model, model.optimizer)
+    state.sync()
+    slots = [each.numpy().tolist() for each in model.optimizer.variables]
+    return values(model), slots, float(generator.normal(()))
+
+
 def sync_and_restore():
     job(2, _sync_and_restore)
+    assert len(agreed(job(2, _built_by_sync), [])[0]) == 8
 
 
 def _graphs(rank):

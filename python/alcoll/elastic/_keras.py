@@ -110,7 +110,9 @@ def _weights(layer: Any, path: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int
     """By their places, which stay the same as other layers are built. Seeds are left out."""
     for number, weight in enumerate([*layer._trainable_variables, *layer._non_trainable_variables]):
         yield (*path, number), weight
-    inner = (each for each in layer._layers if not is_a(each, "keras.layers", "InputLayer"))
+    # Building a Sequential puts one in front.
+    first = sys.modules["keras"].layers.InputLayer
+    inner = (each for each in layer._layers if not isinstance(each, first))
     for number, each in enumerate(inner):
         yield from _weights(each, (*path, number))
 
@@ -155,7 +157,7 @@ class Optimizer(Module):
 
     def parts(self, x: Any) -> Parts:
         others = {"inner_optimizer": x.inner_optimizer} if _is_scaled(x) else {}
-        return self.variables(x) | others | {"weights": list(x._trainable_variables)}
+        return self.variables(x) | others | {"weights": _trained(x)}
 
     def adopt(self, x: Any) -> None:
         if self._is_built and not x.built:
@@ -167,12 +169,18 @@ class Optimizer(Module):
 
     def renewed(self, x: Any) -> Any:
         copy = type(x).from_config(x.get_config())
-        _build(copy, x._trainable_variables)
+        _build(copy, _trained(x))
         return copy
 
 
 def _is_scaled(optimizer: Any) -> bool:
-    return is_a(optimizer, "keras.optimizers", "LossScaleOptimizer")
+    return isinstance(optimizer, sys.modules["keras"].optimizers.LossScaleOptimizer)
+
+
+def _trained(optimizer: Any) -> list[Any]:
+    """In early Keras 3, only the inner optimizer knows."""
+    inner = optimizer.inner_optimizer if _is_scaled(optimizer) else optimizer
+    return list(inner._trainable_variables)
 
 
 def _build(optimizer: Any, weights: Any) -> None:
