@@ -59,8 +59,11 @@ def test_a_new_default_group_after_the_host_of_the_store_is_lost(cluster):  # no
     cluster.run(by_hand, "012", main, statuses={0: KILLED})
 
 
-@pytest.mark.parametrize("backend", ["double-nccl", "double-host-transfer"])
-def test_on_cuda_no_commit_holds_what_a_failed_call_has_left(ranks, backend):
+@pytest.mark.parametrize(
+    ("backend", "waits"),
+    [("double-nccl", False), ("double-nccl", True), ("double-host-transfer", False)],
+)
+def test_on_cuda_no_commit_holds_what_a_failed_call_has_left(ranks, backend, waits):
     def main(rank):
         import torch
         from elastic.torch_cases import DATA, close, hvd, network, values
@@ -88,6 +91,9 @@ def test_on_cuda_no_commit_holds_what_a_failed_call_has_left(ranks, backend):
                 if rank == 0 and state.step == 3:
                     wait_for("queued1.3", "queued2.3")
                     threading.Timer(0.3, die).start() if is_doomed else die()
+                if waits and rank:
+                    model[0].weight.sum().item()
+                    assert not is_doomed, "the function has read garbage"
                 state.commit()
 
         train(alcoll.elastic.State(model=model, optimizer=optimizer, step=0))

@@ -63,7 +63,9 @@ class _Run(Generic[_R]):
             self._regroup(None)
         while True:
             try:
-                return self._attempt()
+                # A function that waits for a blocked device is woken with the error.
+                with _native.Rescue():
+                    return self._attempt()
             except WorldChange as change:
                 _errors.release(change)
                 retires, loss = change.retires, None
