@@ -156,7 +156,7 @@ impl Startup for LocalStartup {
 
 impl TransportStartup for LocalStartup {
     fn connect(&self) -> Work<'_, Box<dyn Transport>> {
-        Box::pin(async { Ok(Box::new(Rings::new(self.meet().await?, self.rendezvous.rank)) as _) })
+        Box::pin(async { Ok(Box::new(Rings::new(self.meet().await?, self.rendezvous.rank)?) as _) })
     }
 
     fn abandon(&self, failure: &Error) {

@@ -18,13 +18,14 @@ pub struct Rings {
 }
 
 impl Rings {
-    pub fn new(segment: Arc<Segment>, rank: usize) -> Self {
+    pub fn new(segment: Arc<Segment>, rank: usize) -> Result<Self> {
+        (0..segment.size()).try_for_each(|to| segment.allocate_ring(rank, to))?;
         let outgoing = vec![VecDeque::new(); segment.size()];
-        Self {
+        Ok(Self {
             segment,
             rank,
             outgoing,
-        }
+        })
     }
 }
 

@@ -30,6 +30,8 @@ pub struct Channel {
     receiving: AtomicBool,
     /// Set when a receive ended in the middle of its message, so the ring makes no more sense.
     torn: AtomicBool,
+    /// Whether the outgoing ring has its memory.
+    is_allocated: AtomicBool,
     backlog: Mutex<Backlog>,
     pacing: Mutex<Pacing>,
 }
@@ -126,8 +128,15 @@ impl Shm {
     async fn send_message(&self, to: usize, envelope: Envelope, data: &Buffer) -> Result<()> {
         let group = &self.group;
         let Channel {
-            sending, pacing, ..
+            sending,
+            pacing,
+            is_allocated,
+            ..
         } = &self.mailbox.channels[to];
+        if !is_allocated.load(Relaxed) {
+            group.segment.allocate_ring(group.rank, to)?;
+            is_allocated.store(true, Relaxed);
+        }
         let claim = || {
             Ok(if sending.swap(true, SeqCst) {
                 Step::Busy

@@ -136,28 +136,29 @@ fn version() -> u64 {
     mix_text(size_of::<Member>() as u64, env!("CARGO_PKG_VERSION"))
 }
 
+fn allocate(file: &OwnedFd, range: Range<usize>) -> Result<(), Errno> {
+    // In pieces, since a signal undoes all that one call has done.
+    range.clone().step_by(AREA).try_for_each(|start| {
+        let len = AREA.min(range.end - start) as u64;
+        let attempt = || fs::fallocate(file, FallocateFlags::empty(), start as u64, len);
+        rustix::io::retry_on_intr(attempt)
+    })
+}
+
 impl Segment {
-    /// Makes the memory for `size` ranks. It is allocated now, so no later touch can fail.
+    /// Makes the memory for `size` ranks. It is allocated now, so no later touch can fail; but the rings,
+    /// which are half of it and mostly stay unused, only by [`allocate_ring`](Self::allocate_ring).
     pub fn create(size: usize) -> Result<Self> {
         let layout = Layout::new(size);
-        let allocate = || {
+        let make = || {
             let file = fs::memfd_create("alcoll", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
             fs::ftruncate(&file, layout.total as u64)?;
-            // In pieces, since a signal undoes all that one call has done.
-            for start in (0..layout.total).step_by(AREA) {
-                let len = AREA.min(layout.total - start) as u64;
-                rustix::io::retry_on_intr(|| {
-                    fs::fallocate(&file, FallocateFlags::empty(), start as u64, len)
-                })?;
-            }
+            allocate(&file, 0..layout.rings)?;
             fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
             Ok(file)
         };
-        let action = || format!("allocate {} MiB of shared memory", layout.total >> 20);
-        let segment = Self::map(
-            allocate().map_err(|errno| refused(&action(), errno))?,
-            layout,
-        )?;
+        let action = || format!("allocate {} MiB of shared memory", layout.rings >> 20);
+        let segment = Self::map(make().map_err(|errno| refused(&action(), errno))?, layout)?;
         let header = segment.header();
         header.version.store(version(), Relaxed);
         header.size.store(size as u64, Relaxed);
@@ -258,6 +259,14 @@ impl Segment {
     pub fn area(&self, index: usize) -> *mut u8 {
         assert!(index < 2 * self.size());
         self.at(self.layout.areas + index * AREA)
+    }
+
+    /// Comes before the first write to a ring.
+    pub fn allocate_ring(&self, from: usize, to: usize) -> Result<()> {
+        let Layout { size, ring, .. } = self.layout;
+        let start = self.layout.rings + (from * size + to) * ring;
+        allocate(&self.file, start..start + ring)
+            .map_err(|errno| refused("allocate shared memory for messages", errno))
     }
 
     /// The cursors, bytes and capacity, a power of two, of the ring from one rank to another.
