@@ -51,12 +51,13 @@ def test_a_new_default_group_after_the_host_of_the_store_is_lost(cluster):  # no
         dist.destroy_process_group()
         dist.init_process_group("alcoll")
         store = dist.distributed_c10d._get_default_store()
+        assert 50000 <= store.underlying_store.underlying_store.port <= 50009
         store.add("sum", rank)
         dist.all_reduce(total := torch.tensor([rank]))
         assert total.item() == store.add("sum", 0) == 3
         dist.barrier()
 
-    cluster.run(by_hand, "012", main, statuses={0: KILLED})
+    cluster.run(by_hand, "012", main, {"ALCOLL_PORTS": "50000-50009"}, statuses={0: KILLED})
 
 
 @pytest.mark.parametrize(

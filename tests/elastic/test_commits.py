@@ -113,6 +113,38 @@ def fail():
     raise alcoll.PeerError("the lost rank's part has reached only the others")
 
 
+def test_a_loss_between_two_runs_leaves_all_ranks_in_the_same_one(ranks):
+    """Rank 0 dies after a collective that ends on rank 1, and not on rank 2."""
+
+    def rank_main(rank, call):
+        state = alcoll.elastic.State(phases=[])
+        state.register_reset_callbacks([alcoll.barrier])
+
+        @alcoll.elastic.run
+        def train(state, phase):
+            assert set(alcoll.allgather_object(phase)) == {phase}
+            if phase not in state.phases:
+                state.phases.append(phase)
+                state.commit()
+            return phase
+
+        alcoll.init()
+        meet("started")
+        after_call(call, [die, lambda: None, fail][rank])
+        return [train(state, phase) for phase in "ab"], state.phases
+
+    def main(rank):
+        for call in itertools.count():
+            results = job(3, rank_main, call)
+            has_died = len(survivors(results)) == 2
+            assert agreed(results, [0] * has_died) == (["a", "b"], ["a", "b"])
+            if not has_died:
+                break
+        assert call > 10
+
+    ranks.run(1, main, timeout=120)
+
+
 @pytest.mark.parametrize("failing", [(1, 2), (1,), (2,)], ids=str)
 def test_a_collective_that_ends_on_only_some_ranks(ranks, failing):
     """Rank 0 gets past it and dies, if need be after its commit has returned."""

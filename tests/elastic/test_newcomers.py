@@ -64,6 +64,26 @@ def test_below_min_ranks_the_others_wait_for_a_newcomer(jobs):
     assert results(jobs) == [([1] * 40, [3] * 7, 7, is_new) for is_new in (False, True, True)]
 
 
+def test_a_newcomer_does_not_join_a_later_run_with_the_arguments_of_the_first(jobs):
+    def main(_):
+        state = alcoll.elastic.State()
+
+        @alcoll.elastic.run
+        def train(state, phase):
+            assert set(alcoll.allgather_object(phase)) == {phase}
+            if phase == 2 and alcoll.rank() == 1 and once("kill"):
+                die()
+            while phase == 2 and _native.epoch() < 2:
+                state.commit()
+
+        for phase in (1, 2):
+            train(state, phase)
+        post("result0", alcoll.size())
+
+    result = launch(jobs, main, "-n", 2, "--min-ranks", 1, "--max-restarts", 1)
+    assert "the job is in call 2" in result.stderr and results(jobs) == [1]
+
+
 def test_a_newcomer_never_gives_the_state(jobs):
     def main(_):
         is_new = _native.is_newcomer()

@@ -16,6 +16,7 @@ import torch.distributed as dist
 from alcoll import _native
 from alcoll._c10d import joining
 from alcoll._c10d.store import host_towards
+from alcoll._cli import forwarding
 
 _CONNECT_SECONDS = 5
 
@@ -55,20 +56,32 @@ def _store(rank: int, size: int) -> Any:
     return store
 
 
+def _listen(is_one_host: bool) -> socket.socket:
+    has_ipv6 = not is_one_host and socket.has_dualstack_ipv6()
+    family = socket.AF_INET6 if has_ipv6 else socket.AF_INET
+    first, last = (None if is_one_host else forwarding.ports(os.environ)) or (0, 0)
+    for port in range(first, last + 1):
+        with contextlib.suppress(OSError):
+            address = "127.0.0.1" if is_one_host else "", port
+            return socket.create_server(
+                address, family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=has_ipv6
+            )
+    raise _native.BackendError(
+        "rank 0 has no free port for torch's new store. Widen ALCOLL_PORTS, or raise ulimit -n."
+    )
+
+
 def _serve(is_one_host: bool) -> tuple[Any, tuple[list[str], int]]:
-    stores: Any = vars(dist)["TCPStore"]
+    listener = _listen(is_one_host)
+    hosts, port = ["127.0.0.1"], listener.getsockname()[1]
+    store = vars(dist)["TCPStore"](
+        hosts[0], port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+    )
     if not is_one_host:
-        store = stores("localhost", 0, is_master=True, wait_for_workers=False)
         # The way to the first rank 0's host shows the job's network, even if that host is gone.
         first = os.environ.get("MASTER_ADDR", "").strip("[] ")
-        hosts = [host_towards(first)] if first else []
-        return store, ([*hosts, socket.gethostname()], store.port)
-    listener = socket.create_server(("127.0.0.1", 0), backlog=socket.SOMAXCONN)
-    host, port = listener.getsockname()
-    store = stores(
-        host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
-    )
-    return store, ([host], port)
+        hosts = [*([host_towards(first)] if first else []), socket.gethostname()]
+    return store, (hosts, port)
 
 
 def _connect(hosts: list[str], port: int) -> Any:

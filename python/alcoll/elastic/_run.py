@@ -1,6 +1,7 @@
 """`run`: calls a training function again in each new world."""
 
 import functools
+import itertools
 import sys
 import time
 from collections.abc import Callable
@@ -18,6 +19,11 @@ _S = TypeVar("_S", bound=State)
 # So many regroups in a row that change nothing show a fault of the program's.
 _FUTILE = 3
 _POLL_SECONDS = 0.02
+
+# Numbers this process's calls of such functions. Ranks go on together only in the same one.
+_numbers = itertools.count(1)
+# Set if the last call has ended in a new world, which the other ranks have met in their next.
+_is_callback_due = False
 
 
 def run(function: Callable[Concatenate[_S, _P], _R]) -> Callable[Concatenate[_S, _P], _R]:
@@ -52,7 +58,7 @@ def run(function: Callable[Concatenate[_S, _P], _R]) -> Callable[Concatenate[_S,
 class _Run(Generic[_R]):
     def __init__(self, state: State, call: Callable[[], _R]) -> None:
         self._state, self._commits, self._call = state, state._commits, call
-        self._is_new_world = False
+        self._number, self._is_new_world = next(_numbers), False
         # What the function has returned here, and whether it is known to have done so on all ranks.
         self._results: list[_R] = []
         self._is_finished = False
@@ -102,13 +108,18 @@ class _Run(Generic[_R]):
             raise loss
 
     def _attempt(self) -> _R:
-        if not (self._is_new_world and self._had_finished()):
+        global _is_callback_due
+        latest, has_finished = self._compare() if self._is_new_world else (self._number, False)
+        if latest > self._number:
+            return self._catch_up(latest)
+        if not has_finished:
             self._results, self._is_finished = [], False
             self._commits.spread()
             while _native.size() < _native.min_ranks():
                 self._commits.look_for_changes()
                 time.sleep(_POLL_SECONDS)
-            for callback in self._state._reset_callbacks if self._is_new_world else ():
+            is_due, _is_callback_due = self._is_new_world or _is_callback_due, False
+            for callback in self._state._reset_callbacks if is_due else ():
                 callback()
             self._results = [self._call()]
             # A rank on which the function has failed needs the others to go back with it.
@@ -118,8 +129,24 @@ class _Run(Generic[_R]):
         _native.barrier()
         return self._results[0]
 
-    def _had_finished(self) -> bool:
-        """Whether the loss came after the function had returned on all ranks, and none is new."""
-        ours = {"is finished": self._is_finished, "has no result": not self._results}
+    def _compare(self) -> tuple[int, bool]:
+        """The latest call that any rank is in, and whether this one has returned on all ranks."""
+        ours = {
+            "call": self._number,
+            "finished": self._number * self._is_finished,
+            "no result": self._number * (not self._results),
+        }
         found = _native.allreduce(ours, "max")
-        return found["is finished"] and not found["has no result"]
+        return found["call"], found["finished"] == self._number > found["no result"]
+
+    def _catch_up(self, latest: int) -> _R:
+        """The loss has let other ranks out of this call, and they wait in their next."""
+        global _is_callback_due
+        if not self._is_finished:
+            raise _native.Error(
+                f"the job is in call {latest} of a function under alcoll.elastic.run, and this "
+                f"newcomer in call {self._number}. In a job that grows, make one such call, and "
+                "keep its phase in the State."
+            )
+        _is_callback_due = True
+        return self._results[0]

@@ -6,6 +6,8 @@ use alcoll_core::{Algorithm, Error, ErrorKind, Kind, Op, Result};
 
 /// Saved graphs and compilation caches hold this text, so a new form needs a new word.
 const FORM: &str = "v2";
+/// It has no [`Place`], so it runs only until a regroup.
+const FIRST_FORM: &str = "v1";
 
 /// A call as it was traced.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -23,7 +25,7 @@ pub struct Descriptor {
 }
 
 /// Where a call was traced.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Place {
     /// In the communicator.
     pub rank: usize,
@@ -87,8 +89,9 @@ impl Descriptor {
     }
 
     fn read(text: &str) -> Option<Self> {
-        let mut words = text.splitn(8, ' ');
-        words.next().filter(|&form| form == FORM)?;
+        let (form, text) = text.split_once(' ')?;
+        let has_place = [FIRST_FORM, FORM].iter().position(|&it| it == form)? == 1;
+        let mut words = text.splitn(6 + usize::from(has_place), ' ');
         let (name, op, root) = (words.next()?, words.next()?, words.next()?);
         let op = Op::ALL.into_iter().find(|each| each.name() == op)?;
         let kind = Self::kind(name, op, root.parse().ok()?)?;
@@ -104,7 +107,10 @@ impl Descriptor {
             kind,
             algorithm,
             structure: String::from_utf8(bytes?).ok()?,
-            place: Place::read(words.next()?)?,
+            place: match has_place {
+                true => Place::read(words.next()?)?,
+                false => Place::default(),
+            },
             communicator: words.next()?.to_owned(),
         })
     }
@@ -148,13 +154,22 @@ mod tests {
         };
         assert_eq!(Descriptor::parse(text).unwrap(), descriptor);
         assert_eq!(descriptor.to_string(), text);
+        let first = "v1 allreduce avg 0 ring x7b27c3a9273a20007d world/split3:-1";
+        let place = Place::default();
+        assert_eq!(
+            Descriptor::parse(first).unwrap(),
+            Descriptor {
+                place,
+                ..descriptor
+            }
+        );
     }
 
     #[test]
     fn other_text_is_refused() {
         for text in [
             "",
-            "v1 allreduce sum 0 auto x 0/1 world",
+            "v3 allreduce sum 0 auto x 0/1 world",
             "v2 send sum 0 auto x 0/1 world",
             "v2 broadcast sum 0 ring x 0/1 world",
             "v2 allreduce sum 0 auto x5 0/1 world",
