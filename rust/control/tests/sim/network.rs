@@ -136,6 +136,15 @@ impl Transport for Socket {
         Ok(due.inspect(|(from, bytes)| deliver(*from, bytes)).is_some())
     }
 
+    /// As TCP's thread does. A rank asks for it by the real clock, so without it the outcome of a
+    /// seed would depend on the machine's load.
+    fn keep_sending(&mut self) {
+        let network = &mut *lock(&self.0);
+        if !network.ports[self.1].is_dead {
+            network.release(self.1);
+        }
+    }
+
     fn loss(&mut self, rank: usize) -> Option<String> {
         let network = lock(&self.0);
         let (ours, theirs) = (&network.ports[self.1], &network.ports[rank]);
