@@ -56,6 +56,8 @@ def _regrouping_rank(victim: int, folder: Path) -> None:
 def _restarting_rank(victim: int, folder: Path) -> None:
     import torch
     import torch.distributed as dist
+    from torch._C._distributed_c10d import PrefixStore
+    from torch.distributed.rendezvous import rendezvous
 
     def allreduce() -> float:
         x = torch.ones(_ELEMENTS)
@@ -64,8 +66,8 @@ def _restarting_rank(victim: int, folder: Path) -> None:
 
     # Or a restarted rank may find the addresses of the first attempt in the agent's store.
     attempt = os.environ["TORCHELASTIC_RESTART_COUNT"]
-    store, rank, size = next(dist.rendezvous("env://"))
-    store = dist.PrefixStore(attempt, store)
+    store, rank, size = next(rendezvous("env://"))
+    store = PrefixStore(attempt, store)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
     if attempt == "0":
         _train(allreduce, rank == victim, folder)
