@@ -101,7 +101,7 @@ memcheck: .venv/.plugins .venv/.test
 # The training tests, with the same wheel.
 old-frameworks: .venv/.plugins $(patsubst %,.envs/old-%/.ready,tf jax)
 	for old in .envs/old-tf .envs/old-jax; do \
-		$(BIN)/uv pip install --quiet --reinstall --python $$old/bin/python dist/*.whl || exit; done
+		$(BIN)/uv pip install --quiet --reinstall --python $$old/bin/python dist/*.whl ./horovod || exit; done
 	.envs/old-tf/bin/python -m pytest tests/training/tensorflow
 	.envs/old-jax/bin/python -m pytest tests/training/jax
 
@@ -111,7 +111,7 @@ TORCH_TESTS ?= tests/training/c10d tests/training/torch
 torch-releases: .venv/.plugins $(TORCH_RELEASES:%=.envs/torch-%/.ready)
 	unset PYTHONDONTWRITEBYTECODE; failed=; for release in $(TORCH_RELEASES); do \
 		echo "torch $$release"; python=.envs/torch-$$release/bin/python; \
-		$(BIN)/uv pip install --quiet --reinstall --python $$python dist/*.whl && \
+		$(BIN)/uv pip install --quiet --reinstall --python $$python dist/*.whl ./horovod && \
 		CONDA_PREFIX=$(CURDIR)/.envs/torch-$$release $$python -m pytest $(TORCH_TESTS) -k 'not test_a_middle_release and not trainers' \
 		|| failed="$$failed $$release"; done; \
 	test -z "$$failed" || { echo "Failed on torch$$failed."; false; }
@@ -134,7 +134,8 @@ RELEASE := target/dist
 release: .venv/.build .venv/.cmake .venv/.release $(TOOLCHAINS) .envs/manylinux/.ready
 	$(BIN)/python tests/harness/toolchains.py \
 		$(BIN)/python build_support/release/assemble.py .envs/manylinux $(RELEASE)
-	$(BIN)/python build_support/release/audit.py $(RELEASE)/*.whl
+	$(BIN)/python build_support/release/audit.py $(RELEASE)/alcoll-*.whl
+	$(BIN)/uv build --quiet --no-create-gitignore --out-dir $(RELEASE) horovod
 
 # What `tests/gpu/run.py --kit gpu-kit` needs on a machine with a GPU, but no Rust and no index.
 # alcoll's wheel is made as a release's is, so it suits any Python and glibc there. See docs/gpu.md.
@@ -170,6 +171,12 @@ $(BIN)/uv:
 
 .venv/.build .venv/.cmake .venv/.test .venv/.frameworks .venv/.lint .venv/.plot .venv/.release: .venv/.%: pyproject.toml $(BIN)/uv
 	$(INSTALL) --group $*
+	touch $@
+
+# alcoll itself comes from the wheel that is built here.
+.venv/.test: .venv/.horovod
+.venv/.horovod: horovod/pyproject.toml $(wildcard horovod/src/*.p*) $(BIN)/uv
+	$(INSTALL) --reinstall --no-deps ./horovod
 	touch $@
 
 # Resolved with the frameworks, so that they replace none of their packages.

@@ -68,8 +68,8 @@ print("right")
 """
 
 
-def released(pattern):
-    found = list(ROOT.glob(f"target/dist/{pattern}"))
+def released(pattern, name="alcoll"):
+    found = list(ROOT.glob(f"target/dist/{name}-{pattern}"))
     assert len(found) == 1, "Run `make release` first."
     return found[0]
 

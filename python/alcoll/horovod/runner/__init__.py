@@ -1,0 +1,1 @@
+"""Starting jobs as Horovod does."""
