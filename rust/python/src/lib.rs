@@ -29,6 +29,7 @@ mod _native {
     #[pymodule_export]
     use crate::{
         c10d::Groups,
+        census::is_alone,
         cli::hosts::HostList,
         cli::ssh::{Agent, run_over_ssh},
         cli::survey::Survey,
@@ -46,7 +47,7 @@ mod _native {
         session::regroup::{Change, admit, elastic_news, epoch, is_newcomer, min_ranks, regroup},
         session::rescue::Rescue,
         session::{PyCommunicator, fail_at_exit, identity, init, shutdown, world},
-        session::{local_rank, local_size, rank, size},
+        session::{local_rank, local_size, properties, rank, size},
         state::tracing::{before_eager, count_traces},
         stopwatch::Stopwatch,
     };

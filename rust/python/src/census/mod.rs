@@ -51,6 +51,17 @@ fn census(blocked: &[Thread]) -> bool {
     is_alone
 }
 
+/// Whether no other thread may make a call before this one has done something.
+#[pyfunction]
+pub fn is_alone(py: Python<'_>) -> bool {
+    let this = Thread {
+        pthread: this_thread(),
+        // SAFETY: it has no precondition.
+        id: unsafe { libc::syscall(libc::SYS_gettid) } as u32,
+    };
+    without_collections(py, || are_alone(py, &[this]))
+}
+
 /// A collection would run finalizers. On Python 3.11 one inside `sys._current_frames` can also deadlock.
 fn without_collections(_: Python<'_>, look: impl FnOnce() -> PyResult<bool>) -> bool {
     // SAFETY: this thread is attached.

@@ -5,8 +5,9 @@ use pyo3::prelude::*;
 /// The module and the qualified name of a function.
 type Function<'a> = (&'a str, &'a str);
 
-/// Libraries' threads that only serve others.
-const SERVICES: [Function<'_>; 5] = [
+/// Where a thread only serves others, or waits for them.
+const SERVICES: [Function<'_>; 6] = [
+    ("alcoll._threads", "wait_for_thread"),
     ("tqdm._monitor", "TMonitor.run"),
     ("multiprocessing.queues", "Queue._feed"),
     ("multiprocessing.resource_sharer", "_ResourceSharer._serve"),

@@ -5,7 +5,9 @@ use std::sync::{Arc, Mutex};
 use alcoll_core::{Communicator, lock};
 use alcoll_device::needs_shutdown;
 use pyo3::prelude::*;
+use pyo3::types::PyDict;
 
+use crate::dict::dict;
 use crate::errors::{Error, raise};
 use crate::state::{STATE, tracing};
 
@@ -52,6 +54,16 @@ impl PyCommunicator {
     pub fn release(&self) {
         lock(&self.open).take();
     }
+}
+
+/// The name of its host backend, whether that compares calls and lets any thread make them, and
+/// the timeout in seconds.
+#[pyfunction]
+pub fn properties<'py>(py: Python<'py>, comm: &PyCommunicator) -> PyResult<Bound<'py, PyDict>> {
+    let comm = comm.inner()?;
+    let it = comm.backend().properties();
+    dict!(py, "backend": it.name, "compares": it.compares, "allows_threads": it.allows_progress_thread,
+        "timeout": comm.timeout().as_secs_f64())
 }
 
 #[pymethods]
