@@ -22,8 +22,10 @@ from alcoll._native import (
 from alcoll._native import allreduce_in_place_with_op as allreduce_
 from alcoll._native import allreduce_with_op as allreduce
 from alcoll._native import reduce_scatter_with_op as reduce_scatter
+from alcoll.torch._batch_norm import SyncBatchNorm
 from alcoll.torch._broadcast import broadcast_optimizer_state, broadcast_parameters
 from alcoll.torch._compression import Compression
+from alcoll.torch._join import join
 from alcoll.torch._optimizer import DistributedOptimizer
 
 __all__ = [
@@ -31,6 +33,7 @@ __all__ = [
     "Compression",
     "DistributedOptimizer",
     "Sum",
+    "SyncBatchNorm",
     "allgather",
     "allgather_object",
     "allreduce",
@@ -43,6 +46,7 @@ __all__ = [
     "broadcast_optimizer_state",
     "broadcast_parameters",
     "init",
+    "join",
     "local_rank",
     "local_size",
     "rank",

@@ -18,11 +18,12 @@ Range = tuple[Tensor, Tensor]
 
 
 class Auditor:
-    def __init__(self, reducer: Reducer, frozen: dict[str, Tensor]) -> None:
-        self._reducer, self._frozen = reducer, frozen
+    def __init__(self, reducer: Reducer, frozen: dict[str, Tensor], grace: int) -> None:
+        """`grace` is the number of steps that replicas may take before they are compared."""
+        self._reducer, self._frozen, self._grace = reducer, frozen, grace
         # How many of the reducer's parameters need no full comparison with the other ranks'.
         self._trusted = 0
-        self._has_parted = False
+        self.has_parted = False
         # Whether samples have shown a change that torch did not, as one through `.data`.
         self._is_wary = False
         # Whether `synchronize()` has left changed gradients to the step.
@@ -34,12 +35,12 @@ class Auditor:
     def start_over(self) -> None:
         """After a regroup. The loss may have let only some ranks finish their step."""
         self._is_wary = self._is_behind = False
-        if not self._has_parted:
+        if not self.has_parted:
             self.doubt()
 
     def part(self) -> None:
         """For a step that is meant to use each rank's own gradients."""
-        self._trusted, self._has_parted = len(self._reducer.parameters), True
+        self._trusted, self.has_parted = len(self._reducer.parameters), True
 
     def after_synchronize(self) -> None:
         """One rank may call `synchronize()` alone, so only new tensors make it ask the others."""
@@ -54,9 +55,12 @@ class Auditor:
         while not self._audit(optimizer, reduces):
             pass
 
-    @torch.no_grad()
     def _audit(self, optimizer: Optimizer | None, reduces: bool) -> bool:
         """Tells whether all ranks have come from their step, and none from `synchronize()`."""
+        with torch.no_grad(), self._reducer.errors():
+            return self._exchange(optimizer, reduces)
+
+    def _exchange(self, optimizer: Optimizer | None, reduces: bool) -> bool:
         reducer = self._reducer
         parameters, results = reducer.parameters, reducer.results
         changes = results.changes(parameters) if results else (False, False)
@@ -69,17 +73,21 @@ class Auditor:
         differ, have_drifted = self._compare(bool(is_edited))
         self._is_wary |= bool(differ and not is_edited)
         if not reduces:
-            self._has_parted |= bool(differ or has_new)
+            self.has_parted |= bool(differ or has_new)
         elif differ or has_new or is_edited:
             self._reduce(differ, has_new)
         self._is_behind = False
         if optimizer is None or is_early:
             return False
-        if not self._has_parted and (first_digest != last_digest or have_drifted):
+        if not self.has_parted and (first_digest != last_digest or have_drifted):
             trusted = 0
-        if doubted := range(int(trusted), len(parameters)):
+        calls, doubted = reducer.config.comm, range(int(trusted), len(parameters))
+        if reducer.steps < self._grace or calls.active_rank is not None:
+            # A rank that has joined is behind, and catches up before the next comparison.
+            self._trusted = int(trusted)
+        elif doubted:
             names = {id(parameters[number]): reducer.names[number] for number in doubted}
-            _replicas.check(reducer.config.comm, optimizer, names, {} if trusted else self._frozen)
+            _replicas.check(calls.comm, optimizer, names, {} if trusted else self._frozen)
             self._trusted = len(parameters)
         return True
 

@@ -12,14 +12,18 @@ from alcoll._native import Communicator, is_newcomer, world
 from alcoll.torch import _notes
 
 
-def _overwrite(comm: Communicator, tensors: dict[Any, Any], root: int) -> None:
-    """One call for each kind of device."""
+def by_device(tensors: dict[Any, Any]) -> list[dict[Any, Any]]:
+    """A call takes one kind of device."""
     groups: dict[str, dict[Any, Any]] = {}
     for name, x in tensors.items():
         groups.setdefault(x.device.type if isinstance(x, Tensor) else "cpu", {})[name] = x
-    for kind in sorted(groups):
+    return [groups[kind] for kind in sorted(groups)]
+
+
+def _overwrite(comm: Communicator, tensors: dict[Any, Any], root: int) -> None:
+    for group in by_device(tensors):
         with torch.no_grad():
-            comm.broadcast_(groups[kind], root)
+            comm.broadcast_(group, root)
 
 
 def broadcast_parameters(
@@ -29,6 +33,13 @@ def broadcast_parameters(
     comm: Communicator | None = None,
 ) -> None:
     """Overwrite a module's state, a state dict, or named or plain parameters with the root's."""
+    tensors = by_name(params)
+    # A newcomer gets them from its State, once it is admitted.
+    if comm or not is_newcomer():
+        _overwrite(comm or world(), tensors, root_rank)
+
+
+def by_name(params: torch.nn.Module | Mapping[str, Any] | Iterable[Any]) -> dict[Any, Any]:
     if isinstance(params, torch.nn.Module):
         params = params.state_dict()
     if isinstance(params, Tensor | str) or not isinstance(params, Iterable):
@@ -42,9 +53,7 @@ def broadcast_parameters(
         if tensor is not None:
             # Two models' parameters may be chained.
             tensors[(name, index) if name in tensors else name] = tensor
-    # A newcomer gets them from its State, once it is admitted.
-    if comm or not is_newcomer():
-        _overwrite(comm or world(), tensors, root_rank)
+    return tensors
 
 
 class _Packer(pickle.Pickler):

@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from alcoll._native import Communicator, Error, PeerError, is_newcomer, world
+from alcoll._uneven import Joinable
 from alcoll.torch._compression import Compressor
+from alcoll.torch._tensors import TorchTensors
 
 
 def plan(members: Iterable[tuple[int, Tensor]], capacity: int) -> list[list[int]]:
@@ -89,30 +91,34 @@ class ReduceConfig:
     """`parent` is None for the world of the day."""
 
     def __init__(self, parent: Communicator | None, op: str, compression: Compressor) -> None:
-        self.op, self.compression, self._follows_world = op, compression, parent is None
-        # Buckets leave at moments that differ by rank, so they cannot share an order with other
-        # calls.
-        self._comm = None if parent is None else parent.dup()
-        if parent is None and not is_newcomer():
+        self.parent, self.op, self.compression = parent, op, compression
+        self.connection: Joinable | None = None
+        if parent is not None:
+            self._connect(parent)
+        elif not is_newcomer():
             # The next call raises this too, and may be one under alcoll.elastic.run.
             with contextlib.suppress(PeerError):
-                self._comm = world().dup()
+                self._connect(world())
+
+    def _connect(self, parent: Communicator) -> Joinable:
+        # Buckets leave at moments that differ by rank, so they cannot share an order with other
+        # calls.
+        self.connection = Joinable(parent.dup(), TorchTensors())
+        return self.connection
 
     @property
-    def comm(self) -> Communicator:
+    def comm(self) -> Joinable:
         """Collective at its first use in a new world."""
-        if self._comm is None:
-            if not self._follows_world:
-                raise Error(
-                    "this DistributedOptimizer was given a communicator from before the last "
-                    "regroup. Leave comm= out for one that follows the world, or make a new "
-                    "optimizer with a new communicator."
-                )
-            self._comm = world().dup()
-        return self._comm
+        if self.connection is None and self.parent is not None:
+            raise Error(
+                "this DistributedOptimizer was given a communicator from before the last "
+                "regroup. Leave comm= out for one that follows the world, or make a new "
+                "optimizer with a new communicator."
+            )
+        return self.connection or self._connect(world())
 
     def disconnect(self) -> None:
-        self._comm = None
+        self.connection = None
 
 
 class BucketCall:
@@ -126,15 +132,15 @@ class BucketCall:
         }
         # Ranks compare the keys, so a rank that is a step ahead gets an error.
         tensors = {label: {name: sent for name, (sent, _) in self._sent.items()}}
-        self.handle = config.comm.allreduce_(tensors, config.op, async_op=True)
+        self.handle = config.comm.start_allreduce_(tensors, config.op)
         self._versions = [gradient._version for gradient in gradients.values()]
 
     def finish(self) -> list[str]:
         """Gives the names of the gradients that something else has written to meanwhile."""
-        self.handle.wait()
         pairs = zip(self.gradients.items(), self._versions, strict=True)
         # Views of one buffer share a version.
         changed = [name for (name, x), version in pairs if x._version != version and _is_whole(x)]
+        self.handle.wait()
         for name, (sent, context) in self._sent.items():
             result = self._compression.decompress(sent, context)
             if result is not self.gradients[name]:

@@ -6,18 +6,26 @@ import itertools
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from alcoll import _regroup
+from alcoll import _regroup, _uneven
 from alcoll._native import Communicator
+from alcoll.torch import _notes
 from alcoll.torch._audit import Auditor
+from alcoll.torch._broadcast import broadcast_optimizer_state, broadcast_parameters
 from alcoll.torch._buckets import ReduceConfig
 from alcoll.torch._compression import Compression, Compressor
 from alcoll.torch._reducer import Reducer
+from alcoll.torch._tensors import TorchTensors
+
+_BUCKET_BYTES = 16 << 20
+_Step = Callable[..., Any]
+_O = TypeVar("_O", bound=Optimizer)
+_D = TypeVar("_D", bound="Distributed")
 
 
 class Distributed(Optimizer):
@@ -27,6 +35,7 @@ class Distributed(Optimizer):
     _alcoll_auditor: Auditor
     _alcoll_names: dict[int, str]
     _alcoll_skips = False
+    _alcoll_grace = 0
     _alcoll_scaler: weakref.ref[Any] | None = None
 
     def synchronize(self) -> None:
@@ -95,8 +104,28 @@ class Distributed(Optimizer):
         self._before_use()
         if self._alcoll_skips or not isinstance(loss, Tensor | float):
             return loss
-        config = self._alcoll_reducer.config
-        return config.comm.allreduce(loss.detach() if isinstance(loss, Tensor) else loss, config.op)
+        config, ours = (
+            self._alcoll_reducer.config,
+            loss.detach() if isinstance(loss, Tensor) else loss,
+        )
+        with self._alcoll_reducer.errors():
+            return config.comm.allreduce(ours, config.op)
+
+    def _catch_up(self, root: int) -> None:
+        """After a `join`, on all ranks. `root` has taken every step."""
+        reducer, auditor = self._alcoll_reducer, self._alcoll_auditor
+        comm, scaler = reducer.config.comm.comm, self._alcoll_scaler and self._alcoll_scaler()
+        ours = auditor.has_parted, scaler and scaler.state_dict()
+        auditor.has_parted, scale = comm.broadcast_object(ours, root)
+        reducer.forget_steps()
+        auditor.start_over()
+        if scaler and scale:
+            scaler.load_state_dict(scale)
+        if not auditor.has_parted:
+            broadcast_parameters(
+                zip(reducer.names, reducer.parameters, strict=True), root, comm=comm
+            )
+            broadcast_optimizer_state(self, root, comm=comm)
 
 
 _all: weakref.WeakSet[Distributed] = weakref.WeakSet()
@@ -111,17 +140,42 @@ def _start_over() -> None:
         getattr(scaler, "_per_optimizer_states", {}).pop(id(optimizer), None)
 
 
+def _participants() -> Iterator[_uneven.Participant]:
+    for optimizer in sorted(_all, key=lambda each: each._alcoll_reducer.serial):
+        reducer = optimizer._alcoll_reducer
+        if calls := reducer.config.connection:
+            calls.tensors = TorchTensors(_notes.device_among(reducer.parameters))
+            yield _uneven.Participant(calls, reducer.config.parent, optimizer._catch_up)
+
+
 _regroup.after_each(_start_over)
+_uneven.sources.append(_participants)
 
 
-def _distribute_step(plain: type[Optimizer], patched: Callable[..., Any] | None) -> Any:
-    """`patched` is a step that was set on the instance, as an LR scheduler does."""
+def put_in_front(
+    mixin: type[_O], optimizer: Optimizer, wrap: Callable[[_Step], _Step] = lambda step: step
+) -> _O:
+    """The object stays the same, so that schedulers and hooks made earlier keep working."""
+    plain = type(optimizer)
+    # An LR scheduler sets one on the instance.
+    patched = vars(optimizer).pop("step", None)
+
+    # The marks that torch leaves on a step, so as not to wrap it twice, are copied too.
+    @functools.wraps(patched or plain.step)
+    def step(self: Optimizer, *arguments: Any, **keywords: Any) -> Any:
+        return (patched or functools.partial(plain.step, self))(*arguments, **keywords)
+
+    members = {"step": wrap(step), "__module__": mixin.__module__, "_alcoll_is_wrapped": True}
+    optimizer.__class__ = type(plain.__name__, (mixin, plain), members)
+    return cast(_O, optimizer)
+
+
+def _distribute_step(local_step: _Step) -> _Step:
     uncompiled: Callable[..., Any] = torch.compiler.disable
     before_use = uncompiled(Distributed._before_use)
     restart = uncompiled(Reducer.restart)
 
-    # The marks that torch leaves on a step, so as not to wrap it twice, are copied too.
-    @functools.wraps(patched or plain.step)
+    @functools.wraps(local_step)
     def step(self: Distributed, *arguments: Any, **keywords: Any) -> Any:
         if arguments and callable(arguments[0]):
             arguments = (self._reducing(arguments[0]), *arguments[1:])
@@ -129,7 +183,7 @@ def _distribute_step(plain: type[Optimizer], patched: Callable[..., Any] | None)
             keywords["closure"] = self._reducing(keywords["closure"])
         else:
             before_use(self)
-        result = (patched or functools.partial(plain.step, self))(*arguments, **keywords)
+        result = local_step(self, *arguments, **keywords)
         restart(self._alcoll_reducer, stepped=True)
         return result
 
@@ -194,7 +248,7 @@ def DistributedOptimizer(
     sparse_as_dense: bool = False,
     *,
     comm: Communicator | None = None,
-    bucket_bytes: int = 16 << 20,
+    bucket_bytes: int = _BUCKET_BYTES,
 ) -> Distributed:
     """Make `optimizer` use gradients that are reduced over all ranks, and return it. Collective.
 
@@ -202,34 +256,64 @@ def DistributedOptimizer(
     returns with the results in `.grad`. Horovod's `gradient_predivide_factor`, `num_groups` and
     `groups` have no effect: the average cannot overflow, and buckets follow the backward pass.
     """
-    if not isinstance(optimizer, Optimizer):
-        raise TypeError(f"expected a torch.optim.Optimizer, not a {type(optimizer).__name__}")
-    if isinstance(optimizer, Distributed):
-        raise ValueError("this optimizer is distributed already. Wrap it only once.")
     if op not in ("avg", "sum"):
         raise ValueError(f'op must be "avg" or "sum", not {op!r}')
     if gradient_predivide_factor != 1 and op != "avg":
         raise ValueError('gradient_predivide_factor needs op="avg"')
+    return distribute(
+        Distributed,
+        optimizer,
+        named_parameters,
+        compression,
+        backward_passes_per_step,
+        op,
+        sparse_as_dense,
+        comm,
+        bucket_bytes,
+    )
+
+
+def check_arguments(
+    optimizer: Optimizer,
+    named_parameters: Iterable[tuple[str, Tensor]] | None,
+    compression: Compressor,
+    passes: int,
+) -> tuple[dict[int, str], dict[str, Tensor]]:
+    """Gives the parameters' names by their ids, and the frozen parameters."""
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError(f"expected a torch.optim.Optimizer, not a {type(optimizer).__name__}")
+    if hasattr(optimizer, "_alcoll_is_wrapped"):
+        raise ValueError("this optimizer is distributed already. Wrap it only once.")
     if not (hasattr(compression, "compress") and hasattr(compression, "decompress")):
         raise TypeError(f"compression must be Compression.none, fp16 or bf16, not {compression!r}")
-    passes = _positive("backward_passes_per_step", backward_passes_per_step)
-    capacity = _positive("bucket_bytes", bucket_bytes)
+    _positive("backward_passes_per_step", passes)
     pairs = [] if named_parameters is None else list(named_parameters)
     names = {} if named_parameters is None else _names(optimizer, pairs)
+    return names, {name: x for name, x in pairs if not x.requires_grad}
 
-    reducer = Reducer(ReduceConfig(comm, op, compression), passes, capacity, sparse_as_dense)
-    plain = type(optimizer)
-    step = _distribute_step(plain, vars(optimizer).pop("step", None))
-    # The object stays the same, so that schedulers and hooks made earlier keep working.
-    optimizer.__class__ = type(plain.__name__, (Distributed, plain), {"step": step})
-    result = cast(Distributed, optimizer)
+
+def distribute(
+    mixin: type[_D],
+    optimizer: Optimizer,
+    named_parameters: Iterable[tuple[str, Tensor]] | None,
+    compression: Compressor,
+    passes: int,
+    op: str,
+    densify: bool,
+    comm: Communicator | None,
+    capacity: int = _BUCKET_BYTES,
+) -> _D:
+    """Puts `mixin` in front of the optimizer's class."""
+    names, frozen = check_arguments(optimizer, named_parameters, compression, passes)
+    _positive("bucket_bytes", capacity)
+    reducer = Reducer(ReduceConfig(comm, op, compression), passes, capacity, densify)
+    result = put_in_front(mixin, optimizer, _distribute_step)
     result._alcoll_reducer, result._alcoll_names = reducer, names
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     # Names pair the parameters even if ranks list them in different orders.
     for parameter in sorted(parameters, key=lambda each: names.get(id(each), "")):
         reducer.track(parameter, names.get(id(parameter)))
-    frozen = {name: x for name, x in pairs if not x.requires_grad}
-    result._alcoll_auditor = Auditor(reducer, frozen)
+    result._alcoll_auditor = Auditor(reducer, frozen, mixin._alcoll_grace)
     _all.add(result)
     _teach_grad_scaler()
     return result

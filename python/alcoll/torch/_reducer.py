@@ -41,9 +41,13 @@ class Reducer:
         self.config = config
         self.passes_per_step = passes_per_step
         self.steps = 0
+        # Whether a parameter that no rank has used gets zeros in place of no gradient.
+        self.fills_unused = False
+        # What calls are made under, for a program that expects other exceptions than alcoll's.
+        self.errors: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
         self._is_synchronized = False
         self._capacity, self._densify = capacity, densify
-        self._serial = next(_serials)
+        self.serial = next(_serials)
         # Autograd has a thread for each device.
         self._lock = threading.RLock()
         self.parameters: list[Tensor] = []
@@ -104,7 +108,7 @@ class Reducer:
     def _before(self, number: int, incoming: Tensor | None) -> Tensor | None:
         parameter = self.parameters[number]
         with self._lock:
-            if self._calls and not _passes.is_awaited(self._serial):
+            if self._calls and not _passes.is_awaited(self.serial):
                 # The last pass raised. Other ranks expect the rest of its round.
                 self.synchronize()
             if number in self._sent and parameter.grad is self._sent[number]:
@@ -126,7 +130,7 @@ class Reducer:
     def _after(self, number: int, parameter: Tensor) -> None:
         with self._lock:
             self._is_synchronized = False
-            _passes.at_end(self._serial, self._end_pass)
+            _passes.at_end(self.serial, self._end_pass)
             self._refuse_second_sum(number in self._grows_spent)
             if self._passes + 1 < self.passes_per_step:
                 return
@@ -139,7 +143,8 @@ class Reducer:
                 if self._complete < len(bucket):
                     return
                 self._streams.join()
-                self._launch(bucket)
+                with self.errors():
+                    self._launch(bucket)
 
     def _end_pass(self) -> None:
         self._passes += 1
@@ -190,7 +195,7 @@ class Reducer:
 
     def synchronize(self) -> None:
         """Ends the round, unless the gradients are as the last one left them."""
-        with self._lock, torch.no_grad():
+        with self._lock, torch.no_grad(), self.errors():
             if self._is_synchronized:
                 return
             if self._rival_op and "sum" in (self._rival_op, self.config.op):
@@ -234,12 +239,16 @@ class Reducer:
             self._abandon_calls()
             self._clear()
             self.config.disconnect()
-            self.steps, self._order, self._buckets = 0, [], []
+            self.forget_steps()
             self.results = self._spent = None
             self._is_synchronized = False
             # Each may be this rank's own, reduced, or anything between.
             for parameter in self.parameters:
                 parameter.grad = None
+
+    def forget_steps(self) -> None:
+        """Drops what only the ranks that took the last steps know."""
+        self.steps, self._order, self._buckets = 0, [], []
 
     def note_results(self) -> None:
         self.results = _edits.Results(self.parameters, self.config.op == "sum")
@@ -279,6 +288,10 @@ class Reducer:
         for number, gradient in results.items():
             if self.parameters[number].grad is not gradient:
                 self.parameters[number].grad = gradient
+        if self.fills_unused:
+            for parameter in self.parameters:
+                if parameter.grad is None and parameter.requires_grad:
+                    parameter.grad = torch.zeros_like(parameter)
         order = sorted((n for n, place in enumerate(places) if place), key=places.__getitem__)
         if order != self._order:
             self._order = order
