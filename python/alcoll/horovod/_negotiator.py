@@ -1,0 +1,290 @@
+"""Pairs the ranks' requests by name, over a communicator whose calls pair by order.
+
+Ranks advance in lockstep rounds, and a rank takes part while it has a request pending. In an
+*optimistic* round each simply makes the call for its first requests, with their names as keys.
+alcoll's check then shows, at no further cost, whether all ranks had the same. If not, no data has
+changed, and *negotiated* rounds follow: ranks exchange what they have pending, and make the calls
+that are ready everywhere. Once nothing is left over, they are optimistic again.
+
+Whoever waits for a request makes the rounds. A thread does so while nobody waits.
+"""
+
+import functools
+import threading
+import time
+from collections.abc import Sequence
+
+from alcoll import _native
+from alcoll._native import Communicator, Error, MismatchError
+from alcoll._threads import wait_for_thread
+from alcoll.horovod import _agreement, _requests
+from alcoll.horovod._agreement import Key, Report, Stall
+from alcoll.horovod._requests import Request
+
+# How long the thread lets requests gather, so that they can be fused or their program can come.
+_CYCLE_SECONDS = 0.001
+# The same for a device that other communicators use too. NCCL needs one order of launches on all
+# ranks, which only the program's own thread can keep.
+_SHARED_DEVICE_SECONDS = 1.0
+_LONGEST_PAUSE_SECONDS = 0.02
+
+# A call that ends so has changed nothing, and has ended with one of them on all ranks.
+_HARMLESS = (MismatchError, TypeError, ValueError)
+
+
+class Negotiator:
+    def __init__(self, comm: Communicator, ranks: Sequence[int], hosts: Sequence[int]) -> None:
+        """`ranks` name the communicator's in messages, and `hosts` number their hosts."""
+        self._comm, self._ranks, self._hosts = comm, ranks, hosts
+        properties = _native.properties(comm)
+        self._has_check: bool = properties["compares"]
+        self._allows_thread: bool = properties["allows_threads"]
+        self.shares_device = lambda: False
+        # The requests for which this rank has stood in since it joined.
+        self.calls_stood_in = 0
+
+        # Held for a round. It guards the next two, which are the same on all ranks.
+        self._turn = threading.Lock()
+        self._is_optimistic = self._has_check
+        self._stall = Stall(comm)
+
+        # Guards the rest, and is notified when a round ends or a request comes.
+        self._changed = threading.Condition(threading.Lock())
+        # In the order of submission. Named ones are found by their kind and name.
+        self._pending: dict[object, Request] = {}
+        self._submissions = self._waiters = 0
+        # When the thread is to take over.
+        self._due = 0.0
+        self._thread: threading.Thread | None = None
+        self._failure: BaseException | None = None
+
+    def call(self, request: Request) -> list[object]:
+        """Gives the results or raises the error. On a device it uses the caller's stream."""
+        if self._turn.acquire(False):
+            try:
+                if self._is_optimistic and not self._pending and self._failure is None:
+                    label = 0 if request.name is None else request.name
+                    return _requests.perform_one(self._comm, self._hosts, label, request)  # type: ignore[no-any-return]
+            except _HARMLESS:
+                self._is_optimistic = False
+            except BaseException as error:
+                self.fail(error)
+                raise
+            finally:
+                self._end_turn()
+        self.submit(request, is_awaited=True)
+        return self.wait(request) or []
+
+    def submit(self, request: Request, is_awaited: bool = False) -> None:
+        key = request if request.name is None else (request.kind, request.name)
+        request.framework.note_stream(request)
+        with self._changed:
+            if self._failure:
+                raise self._ended()
+            if key in self._pending:
+                raise ValueError(
+                    f"a {request.kind} with the same name as another, {request.name!r}, is still "
+                    "in progress. Synchronize that one first, or use another name."
+                )
+            if not self._pending:
+                is_shared = request.stream is not None and self.shares_device()
+                delay = _SHARED_DEVICE_SECONDS if is_shared else _CYCLE_SECONDS
+                self._due = time.monotonic() + delay
+            # The thread sleeps until it is due, and a driver only after a round that did nothing.
+            if not self._pending or self._stall.has_begun:
+                self._changed.notify_all()
+            self._pending[key] = request
+            self._submissions += 1
+            if self._thread is None and self._allows_thread and not is_awaited:
+                self._thread = threading.Thread(
+                    target=self._serve, name="alcoll-names", daemon=True
+                )
+                self._thread.start()
+
+    def poll(self, request: Request) -> bool:
+        if not request.is_done:
+            self.wait(request, 0)
+        return request.is_done
+
+    def wait(self, request: Request, timeout: float | None = None) -> list[object] | None:
+        """Gives the results or raises the error. None if `timeout` seconds have passed."""
+        if timeout is not None and self._allows_thread:
+            self._watch(request, timeout)
+        elif timeout is not None:
+            # A round may take longer, but nobody else would make one.
+            if self._take_turn(request):
+                self._drive(is_awaited=False)
+        else:
+            while self._take_turn(request):
+                self._drive(is_awaited=True)
+        if request.error is not None:
+            raise request.error
+        return request.results if request.is_done else None
+
+    def _watch(self, request: Request, timeout: float) -> None:
+        with self._changed:
+            if self._due:
+                self._due = 0.0
+                self._changed.notify_all()
+            if not self._changed.wait_for(lambda: request.is_done, timeout) and not timeout:
+                # A loop that polls would keep the GIL from the thread.
+                self._changed.wait(1e-5)
+
+    def _take_turn(self, request: Request) -> bool:
+        """False once the request is done."""
+        with self._changed:
+            self._waiters += 1
+            try:
+                while not request.is_done:
+                    if self._turn.acquire(False):
+                        return True
+                    wait_for_thread(self._changed)
+                return False
+            finally:
+                self._waiters -= 1
+
+    def _end_turn(self) -> None:
+        self._turn.release()
+        if self._pending or self._waiters:
+            with self._changed:
+                self._changed.notify_all()
+
+    def _serve(self) -> None:
+        while True:
+            with self._changed:
+                if self._failure:
+                    return
+                if self._pending and (delay := self._due - time.monotonic()) > 0:
+                    self._changed.wait(delay)
+                    continue
+                if not (self._pending and self._turn.acquire(False)):
+                    wait_for_thread(self._changed)
+                    continue
+            self._drive(is_awaited=True)
+
+    def _drive(self, is_awaited: bool) -> None:
+        """Makes a round, and gives up the turn."""
+        try:
+            with self._changed:
+                pending, submissions = self._labelled(), self._submissions
+            if not pending:
+                return
+            if self._is_optimistic:
+                self._is_optimistic = self._try_first(pending)
+            elif not self._negotiate(pending, submissions, is_awaited):
+                self._pause(submissions)
+        except BaseException as error:
+            self.fail(error)
+            if not isinstance(error, Exception):
+                raise
+        finally:
+            self._turn.release()
+            with self._changed:
+                self._changed.notify_all()
+
+    def _labelled(self) -> dict[Key, Request]:
+        """All ranks have finished the same unnamed requests, so the rest pair by their places."""
+        labelled: dict[Key, Request] = {}
+        unnamed = 0
+        for request in self._pending.values():
+            if request.name is None:
+                labelled[unnamed], unnamed = request, unnamed + 1
+            else:
+                labelled[request.kind, request.name] = request
+        return labelled
+
+    def _try_first(self, pending: dict[Key, Request]) -> bool:
+        batch = _requests.fuse(pending)[0]
+        try:
+            self._perform(batch)
+        except _HARMLESS:
+            return False
+        return True
+
+    def _negotiate(self, pending: dict[Key, Request], submissions: int, is_awaited: bool) -> bool:
+        """Whether this rank is to go straight on."""
+        joining = pending.pop(_agreement.JOIN, None)
+        report = Report(
+            {key: request.signature for key, request in pending.items()},
+            has_joined=joining is not None,
+            verdict=self._stall.verdict(submissions, is_awaited, joining is not None),
+        )
+        plan = _agreement.plan(self._comm.allgather_object(report), self._ranks)
+        for key, error in plan.errors.items():
+            if key in pending:
+                self._finish([pending[key]], error)
+        ready = {}
+        for key, signature in plan.ready.items():
+            if key in pending:
+                ready[key] = pending[key]
+            elif joining:
+                ready[key] = _agreement.stand_in(signature, joining.framework)
+                self.calls_stood_in += 1
+        for batch in _requests.fuse(ready):
+            self._perform_agreed(batch)
+        if joining and plan.have_all_joined:
+            joining.results = []
+            self._finish([joining])
+        self._is_optimistic = self._has_check and not plan.has_leftovers
+        self._stall.note(plan)
+        return bool(joining or plan.ready or plan.errors)
+
+    def _perform_agreed(self, batch: dict[Key, Request]) -> None:
+        try:
+            self._perform(batch)
+        except _HARMLESS as error:
+            if len(batch) == 1:
+                self._finish(list(batch.values()), error)
+                return
+            # One of them is invalid, which must not fail the others.
+            for key, request in batch.items():
+                self._perform_agreed({key: request})
+
+    def _perform(self, batch: dict[Key, Request]) -> None:
+        labelled = {key if isinstance(key, int) else key[1]: each for key, each in batch.items()}
+        requests = list(batch.values())
+        call = functools.partial(_requests.perform, self._comm, self._hosts, labelled)
+        requests[0].framework.launch(requests, call)
+        self._finish(requests)
+
+    def _finish(self, requests: list[Request], error: BaseException | None = None) -> None:
+        with self._changed:
+            for request in requests:
+                key = request if request.name is None else (request.kind, request.name)
+                if self._pending.pop(key, None) is request:
+                    request.error, request.is_done = error, True
+            self._changed.notify_all()
+
+    def _pause(self, submissions: int) -> None:
+        """All ranks have requests, and none is ready. One with news waits for the others' pause."""
+        with self._changed:
+            seconds = min(self._stall.seconds() / 8, _LONGEST_PAUSE_SECONDS)
+            self._changed.wait_for(lambda: self._submissions != submissions, seconds)
+
+    def drain(self) -> None:
+        """Sees the pending requests through, since other ranks may be waiting for theirs."""
+        for request in list(self._pending.values()):
+            while self._take_turn(request):
+                self._drive(is_awaited=True)
+
+    def fail(self, error: BaseException) -> None:
+        """Ends all requests, now and later."""
+        if not isinstance(error, Error):
+            # A round is half done, and the other ranks are in the rest of it.
+            _native.Groups.abort(self._comm)
+            error = Error(f"an earlier collective was ended by {error!r}")
+        with self._changed:
+            self._failure = self._failure or error
+            for request in self._pending.values():
+                request.error, request.is_done = self._ended(), True
+            self._pending.clear()
+            self._changed.notify_all()
+
+    def close(self, reason: Error) -> None:
+        self.fail(reason)
+        self._comm.close()
+
+    def _ended(self) -> BaseException:
+        """A new exception each time, since a raised one keeps its frames."""
+        assert self._failure is not None
+        return type(self._failure)(*self._failure.args)

@@ -1,0 +1,1 @@
+"""What Horovod's packages for the frameworks share."""
