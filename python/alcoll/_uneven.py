@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from alcoll import _native
-from alcoll._native import BackendError, Communicator, MismatchError, PeerError
+from alcoll._native import BackendError, Communicator, Error, MismatchError
 
 # The roll call's key, by which a mismatch shows that it is with a joined rank.
 _ROLL_CALL = "join(), which stands in only for optimizers and SyncBatchNorm"
@@ -184,9 +184,9 @@ def join(
     calls = wait()
     for helper in reversed(helpers):
         helper.join()
-        # An optimizer that some rank has dropped. If a rank is lost, `comm` says so.
-        is_dropped = helper is not helpers[-1] and isinstance(helper.error, PeerError)
-        if helper.error and not is_dropped:
+        # A participant's communicator may have failed long ago, or some rank may have dropped it.
+        # Ranks that need it have the error themselves, and a lost rank shows on `comm` too.
+        if helper.error and (helper is helpers[-1] or not isinstance(helper.error, Error)):
             raise helper.error
         calls += helper.calls.calls_stood_in
     comm.barrier()

@@ -12,7 +12,8 @@ Whoever waits for a request makes the rounds. A thread does so while nobody wait
 import functools
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 from alcoll import _native
 from alcoll._native import Communicator, Error, MismatchError
@@ -20,6 +21,8 @@ from alcoll._threads import wait_for_thread
 from alcoll.horovod import _agreement, _requests
 from alcoll.horovod._agreement import Key, Report, Stall
 from alcoll.horovod._requests import Request
+
+_T = TypeVar("_T")
 
 # How long the thread lets requests gather, so that they can be fused or their program can come.
 _CYCLE_SECONDS = 0.001
@@ -58,22 +61,36 @@ class Negotiator:
         self._thread: threading.Thread | None = None
         self._failure: BaseException | None = None
 
-    def call(self, request: Request) -> list[object]:
-        """Gives the results or raises the error. On a device it uses the caller's stream."""
-        if self._turn.acquire(False):
-            try:
-                if self._is_optimistic and not self._pending and self._failure is None:
-                    label = 0 if request.name is None else request.name
-                    return _requests.perform_one(self._comm, self._hosts, label, request)  # type: ignore[no-any-return]
-            except _HARMLESS:
-                self._is_optimistic = False
-            except BaseException as error:
-                self.fail(error)
-                raise
-            finally:
-                self._end_turn()
-        self.submit(request, is_awaited=True)
-        return self.wait(request) or []
+    def call(self, request: Request) -> list[Any]:
+        """Gives the results or raises the error."""
+        label = 0 if request.name is None else request.name
+        results = self.attempt(_requests.perform_one, self._hosts, label, request)
+        if results is None:
+            self.submit(request, is_awaited=True)
+            results = self.wait(request)
+        return results or []
+
+    def attempt(self, call: Callable[..., _T], *arguments: object) -> _T | None:
+        """An optimistic round for a request that is not queued, on the caller's thread and stream.
+
+        `call` gets the communicator too. None says that the request must be submitted after all.
+        """
+        if not self._turn.acquire(False):
+            return None
+        try:
+            if self._is_optimistic and not self._pending and self._failure is None:
+                return call(self._comm, *arguments)
+        except _HARMLESS:
+            self._is_optimistic = False
+        except BaseException as error:
+            self.fail(error)
+            raise
+        finally:
+            self._turn.release()
+            if self._pending or self._waiters:
+                with self._changed:
+                    self._changed.notify_all()
+        return None
 
     def submit(self, request: Request, is_awaited: bool = False) -> None:
         key = request if request.name is None else (request.kind, request.name)
@@ -106,7 +123,7 @@ class Negotiator:
             self.wait(request, 0)
         return request.is_done
 
-    def wait(self, request: Request, timeout: float | None = None) -> list[object] | None:
+    def wait(self, request: Request, timeout: float | None = None) -> list[Any] | None:
         """Gives the results or raises the error. None if `timeout` seconds have passed."""
         if timeout is not None and self._allows_thread:
             self._watch(request, timeout)
@@ -142,12 +159,6 @@ class Negotiator:
                 return False
             finally:
                 self._waiters -= 1
-
-    def _end_turn(self) -> None:
-        self._turn.release()
-        if self._pending or self._waiters:
-            with self._changed:
-                self._changed.notify_all()
 
     def _serve(self) -> None:
         while True:

@@ -4,7 +4,7 @@ import array
 import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from alcoll._native import Communicator
 from alcoll._uneven import Spec, Tensors
@@ -15,6 +15,7 @@ _MAX_FUSED_TENSORS = 8192
 # In these, ranks may differ in their number of rows.
 _BY_ROWS = ("allgather", "alltoall")
 
+_T = TypeVar("_T")
 # A name, or an unnamed request's place among those that are pending.
 Label = str | int
 
@@ -141,13 +142,20 @@ def fuse(requests: dict[Any, Request]) -> list[dict[Any, Request]]:
     return batches
 
 
-def perform_one(comm: Communicator, hosts: Sequence[int], label: Label, request: Request) -> Any:
-    """Makes the same call as `perform` does for a batch of one, and gives the results."""
-    tensors = request.tensors
+def allreduce_one(comm: Communicator, x: Any, name: str | None, op: str, in_place: bool) -> Any:
+    """The commonest call, as `perform_one` would make it. A request would double its time."""
+    allreduce = comm.allreduce_ if in_place else comm.allreduce
+    return allreduce({name: [x]}, op)[name][0] if name else allreduce(x, op)
+
+
+def perform_one(
+    comm: Communicator, hosts: Sequence[int], label: Label, request: Request
+) -> list[Any]:
+    tensors, in_place = request.tensors, request.in_place
     if label == 0 and len(tensors) == 1 and not request.note:
-        return _call(comm, hosts, request, tensors[0], request.in_place, lambda y: [y])
+        return _call(comm, hosts, request, tensors[0], in_place, lambda y: [y])
     key = _key(label, request)
-    return _call(comm, hosts, request, {key: tensors}, request.in_place, lambda y: y[key])
+    return _call(comm, hosts, request, {key: tensors}, in_place, lambda y: y[key])
 
 
 def perform(comm: Communicator, hosts: Sequence[int], batch: dict[Label, Request]) -> None:
@@ -160,7 +168,7 @@ def perform(comm: Communicator, hosts: Sequence[int], batch: dict[Label, Request
     inputs = {key: request.tensors for key, request in keyed.items()}
     # Otherwise those that are in place get a copy of their results, which costs little.
     in_place = all(request.in_place for request in batch.values())
-    outputs = _call(comm, hosts, first, inputs, in_place, lambda y: y)
+    outputs: Any = _call(comm, hosts, first, inputs, in_place, lambda y: y)
     for key, request in keyed.items():
         request.results = outputs[key]
 
@@ -175,8 +183,8 @@ def _call(
     request: Request,
     x: Any,
     in_place: bool,
-    unpack: Callable[[Any], Any],
-) -> Any:
+    unpack: Callable[[Any], _T],
+) -> _T | list[Any]:
     kind, op = request.kind, request.op or ""
     if op == "adasum":
         return unpack(_adasum.adasum(comm, x, request.framework, hosts))

@@ -69,7 +69,7 @@ def _compare(weights: list[Tensor]) -> None:
     """Combined steps keep a difference between the ranks' weights for ever."""
     device = weights[0].device
     sums = torch.stack([x.sum(dtype=torch.float32).to(device) for x in weights])
-    norms = torch.stack([x.norm(dtype=torch.float32).to(device) for x in weights])
+    norms = torch.stack([x.float().norm().to(device) for x in weights])
     most, negated, scale = _reduce([sums, -sums, norms], "max")
     if (most + negated > _TOLERANCE * scale).any():
         raise MismatchError(

@@ -10,7 +10,7 @@ from torch import Tensor
 from alcoll._native import Error
 from alcoll.horovod import _job
 from alcoll.horovod._job import Member
-from alcoll.horovod._requests import Request
+from alcoll.horovod._requests import Request, allreduce_one
 from alcoll.horovod.common.exceptions import HorovodInternalError
 from alcoll.horovod.common.process_sets import ProcessSet
 from alcoll.horovod.torch import _framework
@@ -118,6 +118,15 @@ def _scaled(x: Tensor, factor: float, dtype: torch.dtype) -> Tensor:
 
 def _is_inexact(x: Tensor) -> bool:
     return x.is_floating_point() or x.is_complex()
+
+
+def plain_allreduce(
+    tensor: Tensor, name: str | None, op: str, process_set: ProcessSet, in_place: bool
+) -> Tensor | None:
+    """A short cut for a blocking call with no scaling. None leaves it to `reduction`."""
+    if type(tensor) is not Tensor or tensor.requires_grad or op == "adasum":
+        return None
+    return member_of(process_set).negotiator.attempt(allreduce_one, tensor, name, op, in_place)
 
 
 def reduction(

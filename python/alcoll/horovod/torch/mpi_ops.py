@@ -156,14 +156,15 @@ def allreduce(
     process_set: ProcessSet = global_process_set,
 ) -> Tensor:
     """The reduction of all ranks' tensors, by default their mean."""
-    how = Reduction(op_name(op, average), prescale_factor, postscale_factor)
-    if compression is NoneCompressor:
-        return _gradients.allreduce([tensor], name, how, process_set)[0]
-    sent, context = compression.compress(tensor)
-    result: Tensor = compression.decompress(
-        _gradients.allreduce([sent], name, how, process_set)[0], context
-    )
-    return result
+    named_op = op_name(op, average)
+    if compression is NoneCompressor and prescale_factor == 1 == postscale_factor:
+        result = _calls.plain_allreduce(tensor, name, named_op, process_set, False)
+        if result is not None:
+            return result
+    how = Reduction(named_op, prescale_factor, postscale_factor)
+    return _compressed(
+        compression, [tensor], lambda xs: _gradients.allreduce(xs, name, how, process_set)
+    )[0]
 
 
 @entry
@@ -176,8 +177,10 @@ def allreduce_(
     postscale_factor: float = 1.0,
     process_set: ProcessSet = global_process_set,
 ) -> Tensor:
-    how = Reduction(op_name(op, average), prescale_factor, postscale_factor)
-    _calls.reduction("allreduce", [tensor], name, how, process_set, in_place=True).run()
+    named_op, is_plain = op_name(op, average), prescale_factor == 1 == postscale_factor
+    if not is_plain or _calls.plain_allreduce(tensor, name, named_op, process_set, True) is None:
+        how = Reduction(named_op, prescale_factor, postscale_factor)
+        _calls.reduction("allreduce", [tensor], name, how, process_set, in_place=True).run()
     return tensor
 
 
