@@ -73,6 +73,7 @@ TESTS = [
     "training/c10d/test_releases.py::*",
     "training/c10d/test_starting.py::test_after_torch_has_renamed_something*",
     "training/c10d/test_trainers.py::*",
+    "training/torch/test_horovod_calls.py::test_adasum*",
     "training/torch/test_compile.py::test_every_call*",
 ]
 

@@ -150,9 +150,8 @@ def _places(cards: list[tuple[str, int]], subset: list[int] | None) -> list[Plac
 
 
 def _member(comm: Communicator, ranks: list[int], places: list[Place]) -> Member:
-    negotiator = Negotiator(comm.dup(), ranks, [places[rank].host for rank in ranks])
-    negotiator.shares_device = _has_several_communicators
-    return Member(ranks, comm, negotiator)
+    hosts = [places[rank].host for rank in ranks]
+    return Member(ranks, comm, Negotiator(comm.dup(), ranks, hosts, _has_several_communicators))
 
 
 def _has_several_communicators() -> bool:

@@ -36,13 +36,19 @@ _HARMLESS = (MismatchError, TypeError, ValueError)
 
 
 class Negotiator:
-    def __init__(self, comm: Communicator, ranks: Sequence[int], hosts: Sequence[int]) -> None:
+    def __init__(
+        self,
+        comm: Communicator,
+        ranks: Sequence[int],
+        hosts: Sequence[int],
+        shares_device: Callable[[], bool],
+    ) -> None:
         """`ranks` name the communicator's in messages, and `hosts` number their hosts."""
         self._comm, self._ranks, self._hosts = comm, ranks, hosts
         properties = _native.properties(comm)
         self._has_check: bool = properties["compares"]
         self._allows_thread: bool = properties["allows_threads"]
-        self.shares_device = lambda: False
+        self._shares_device = shares_device
         # The requests for which this rank has stood in since it joined.
         self.calls_stood_in = 0
 
@@ -104,7 +110,7 @@ class Negotiator:
                     "in progress. Synchronize that one first, or use another name."
                 )
             if not self._pending:
-                is_shared = request.stream is not None and self.shares_device()
+                is_shared = request.stream is not None and self._shares_device()
                 delay = _SHARED_DEVICE_SECONDS if is_shared else _CYCLE_SECONDS
                 self._due = time.monotonic() + delay
             # The thread sleeps until it is due, and a driver only after a round that did nothing.

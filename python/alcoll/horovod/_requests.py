@@ -199,7 +199,7 @@ def _call(
         return unpack(comm.reduce_scatter(x, op))
     if kind == "alltoall":
         splits = request.splits or []
-        received = unpack(comm.alltoall(x, splits))
+        received: Any = unpack(comm.alltoall(x, splits))
         return [*received, comm.alltoall(array.array("q", splits)).tolist()]
     if kind == "barrier":
         comm.barrier()

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
 from torch.autograd.function import once_differentiable
 from torch.nn import functional
 from torch.nn.modules.batchnorm import _BatchNorm
@@ -51,7 +52,8 @@ class SyncBatchNorm(_BatchNorm):
             return result
         return super().forward(input)
 
-    @torch._disable_dynamo  # type: ignore[untyped-decorator]
+    # Unlike torch.compiler.disable, this imports the compiler only when it is called.
+    @_disable_dynamo
     def _synchronized(self, x: Tensor) -> Tensor:
         calls = self._calls()
         if calls.size() == 1:
@@ -62,7 +64,7 @@ class SyncBatchNorm(_BatchNorm):
             if self.training and self.track_running_stats:
                 self._track(count, mean, variance)
         arguments = (x, self.weight, self.bias, count, mean, variance, self.eps, calls)
-        result: Tensor = _Normalize.apply(*arguments)  # type: ignore[no-untyped-call]
+        result: Tensor = _Normalize.apply(*arguments)
         return result
 
     def _track(self, count: Tensor, mean: Tensor, variance: Tensor) -> None:

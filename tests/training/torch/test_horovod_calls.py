@@ -224,6 +224,7 @@ def test_process_sets(comm):
             call()
 
     start(process_sets="dynamic")
+    equal(pair.process_set_id, None, "a set of the last init")
     first, second = hvd.add_process_set([0, 1]), hvd.add_process_set(hvd.ProcessSet([1, 2]))
     for ranks in ([1, 0], [0, 1, 2], [3], [], [0, 0], [rank]):
         with raises(ValueError, ranks):

@@ -58,6 +58,7 @@ def init(
     ranks = [_ranks_of(each, mpi_comm) for each in sets]
     if _job.job is None:
         _environment.apply()
+        _sets.forget()
         with _job.internal_errors():
             _start(mpi_comm, subset, sets, ranks)
         _sets.global_process_set.mpi_comm = mpi_comm
@@ -65,7 +66,8 @@ def init(
     for each, members in zip(sets, ranks, strict=True):
         if tuple(members) not in known:
             raise ValueError(f"Horovod is running without {each}. Call hvd.shutdown() first.")
-        each.process_set_id, each.ranks = known[tuple(members)], members
+        each.ranks = members
+        _sets.register(each, known[tuple(members)])
 
 
 def _ranks_of(process_set: ProcessSet, whole: Any) -> list[int]:

@@ -2,6 +2,7 @@
 
 import operator
 import os
+import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -60,6 +61,20 @@ class _GlobalProcessSet(ProcessSet):
 
 global_process_set: ProcessSet = _GlobalProcessSet()
 
+_registered: weakref.WeakSet[ProcessSet] = weakref.WeakSet()
+
+
+def register(process_set: ProcessSet, number: int) -> None:
+    process_set.process_set_id = number
+    _registered.add(process_set)
+
+
+def forget(number: int | None = None) -> None:
+    """Of one set, or of all. Ids are used again, and would then mean other ranks."""
+    for each in _registered:
+        if number in (None, each.process_set_id):
+            each.process_set_id = None
+
 
 def is_communicator(thing: object) -> bool:
     return hasattr(thing, "Get_rank")
@@ -104,7 +119,7 @@ def add_process_set(process_set: ProcessSet | Sequence[int]) -> ProcessSet:
     if ranks in (job.ranks_of(0), *job.sets.values()):
         raise ValueError(f"Attempted to add a duplicate process set: {process_set}")
     with _job.internal_errors():
-        process_set.process_set_id = _job.add_set(ranks)
+        register(process_set, _job.add_set(ranks))
     return process_set
 
 
@@ -117,5 +132,5 @@ def remove_process_set(process_set: ProcessSet) -> bool:
     if is_known:
         with _job.internal_errors():
             _job.remove_set(number)
-    process_set.process_set_id = None
+    forget(number)
     return is_known

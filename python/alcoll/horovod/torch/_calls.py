@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
 
 from alcoll._native import Error
 from alcoll.horovod import _job
@@ -24,7 +25,7 @@ _is_compiling = torch.compiler.is_compiling
 
 def entry(function: Callable[_P, _R]) -> Callable[_P, _R]:
     """Gives a function Horovod's exception, and keeps torch.compile out of it."""
-    uncompiled = torch._disable_dynamo(function)
+    uncompiled = _disable_dynamo(function)
 
     @functools.wraps(function)
     def entered(*arguments: _P.args, **keywords: _P.kwargs) -> _R:

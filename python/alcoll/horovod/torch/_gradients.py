@@ -15,6 +15,11 @@ from alcoll.horovod.torch import _calls
 from alcoll.horovod.torch._calls import Call, Reduction
 
 _MEAN = Reduction("avg")
+_NONLINEAR: dict[str, Callable[[Tensor, int], Tensor]] = {
+    "min": torch.amin,
+    "max": torch.amax,
+    "prod": torch.prod,
+}
 
 # From the outputs' gradients to the inputs'.
 Backward = Callable[[Sequence[Tensor]], Sequence[Tensor]]
@@ -39,7 +44,7 @@ def _is_watched(tensors: Sequence[Tensor]) -> bool:
 
 
 def _record(call: Call, tensors: Sequence[Tensor], backward: Backward) -> list[Tensor]:
-    return list(_Collective.apply(call, backward, *tensors))  # type: ignore[no-untyped-call]
+    return list(_Collective.apply(call, backward, *tensors))
 
 
 def _back(name: str | None) -> str | None:
@@ -53,7 +58,7 @@ def allreduce(
     call = _calls.reduction("allreduce", tensors, name, how, process_set)
     if not _is_watched(tensors):
         return call.run()
-    if how.op in ("min", "max", "prod"):
+    if how.op in _NONLINEAR:
         return _nonlinear(call, tensors, _back(name), how, process_set)
     return _record(call, tensors, lambda each: allreduce(each, _back(name), how, process_set))
 
@@ -70,7 +75,7 @@ def _nonlinear(
     def backward(gradients: Sequence[Tensor]) -> Sequence[Tensor]:
         sums = allreduce(gradients, name, Reduction("sum"), process_set)
         stacks = _calls.allgather([x[None] for x in inputs], name, process_set).run()
-        reduce = {"min": torch.amin, "max": torch.amax, "prod": torch.prod}[how.op]
+        reduce = _NONLINEAR[how.op]
 
         def ours(stack: Tensor, gradient: Tensor) -> Tensor:
             if not stack.is_floating_point() and not stack.is_complex():
@@ -137,7 +142,7 @@ def alltoall(
     call = _calls.alltoall(tensor, splits, name, process_set)
     if not _is_watched([tensor]):
         return call.run()
-    rows, received = tensor.shape[0], []
+    rows = tensor.shape[0]
 
     def backward(gradients: Sequence[Tensor]) -> Sequence[Tensor]:
         sent, _ = alltoall(gradients[0], received, _back(name), process_set)
@@ -145,5 +150,5 @@ def alltoall(
         return [torch.cat([sent, left]) if left.shape[0] else sent]
 
     results = _record(call, [tensor], backward)
-    received += results[1].tolist()
+    received = results[1].tolist()
     return results
