@@ -7,6 +7,7 @@ use crate::process::set_level;
 use crate::{Level, Result, bail};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30 * 60);
+pub(crate) const DEFAULT_WARN_AFTER: Duration = Duration::from_secs(60);
 const DEFAULT_LINK_TIMEOUT: Duration = Duration::from_secs(8);
 
 /// What the environment says about a job.
@@ -18,6 +19,8 @@ pub struct Settings {
     pub check: bool,
     /// `ALCOLL_TIMEOUT`: how long a call may stand still.
     pub timeout: Duration,
+    /// `ALCOLL_WARN_AFTER`: how long it may do so before the first warning.
+    pub warn_after: Duration,
     /// `ALCOLL_PROGRESS_CPU`, for this rank.
     pub progress_cpu: Option<usize>,
     /// `ALCOLL_TRACE`.
@@ -37,6 +40,19 @@ fn variable(name: &str) -> Option<String> {
 /// A positive number of seconds as a duration; infinity is for ever.
 pub fn timeout_from_seconds(seconds: f64) -> Option<Duration> {
     (seconds > 0.0).then(|| Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX))
+}
+
+fn seconds(name: &str, default: Duration) -> Result<Duration> {
+    let Some(text) = variable(name) else {
+        return Ok(default);
+    };
+    match text.parse().ok().and_then(timeout_from_seconds) {
+        Some(time) => Ok(time),
+        None => bail!(
+            Value,
+            "{name} is {text:?}. Set it to a positive number of seconds, such as 600, or to inf."
+        ),
+    }
 }
 
 /// `ALCOLL_LINK_TIMEOUT`: how long another host may be silent before it counts as lost.
@@ -73,16 +89,7 @@ impl Settings {
             ),
         };
         set_level(level);
-        let timeout = match variable("ALCOLL_TIMEOUT") {
-            None => DEFAULT_TIMEOUT,
-            Some(text) => match text.parse().ok().and_then(timeout_from_seconds) {
-                Some(timeout) => timeout,
-                None => bail!(
-                    Value,
-                    "ALCOLL_TIMEOUT is {text:?}. Set it to a positive number of seconds, such as 600, or to inf."
-                ),
-            },
-        };
+        let timeout = seconds("ALCOLL_TIMEOUT", DEFAULT_TIMEOUT)?;
         link_timeout()?;
         let check = match variable("ALCOLL_CHECK").as_deref() {
             None | Some("on" | "1" | "true" | "yes") => true,
@@ -94,6 +101,7 @@ impl Settings {
             continues_trace: false,
             backend: variable("ALCOLL_BACKEND"),
             timeout,
+            warn_after: seconds("ALCOLL_WARN_AFTER", DEFAULT_WARN_AFTER)?,
             progress_cpu: variable("ALCOLL_PROGRESS_CPU")
                 .map(|text| pick_cpu(&text, local_rank))
                 .transpose()?,

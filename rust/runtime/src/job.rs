@@ -115,6 +115,11 @@ impl Job {
         self.world.communicator()
     }
 
+    /// See [`World::set_trace`].
+    pub fn set_trace(&self, path: Option<&std::path::Path>, fresh: bool) -> Result<()> {
+        self.world.set_trace(path, fresh)
+    }
+
     /// The backend for tensors on a device.
     pub fn preference(&self) -> BackendPreference {
         self.selection.preference()

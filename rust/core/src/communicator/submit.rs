@@ -84,7 +84,7 @@ impl Communicator {
         if let Kind::Allreduce { op } = call.kind
             && call.algorithm.is_none()
             && prepared.staging.is_none()
-            && self.engine.trace.is_none()
+            && !self.engine.trace.is_on()
             && !is_logged(Level::Debug)
             && ticket.is_served()
             && self.failure.get().is_none()
@@ -224,7 +224,7 @@ impl Communicator {
                     log(Level::Debug, || {
                         format!("rank {} starts {}", self.rank, signature.describe_call())
                     });
-                    span = self.engine.trace.as_ref().map(|trace| trace.begin());
+                    span = self.engine.trace.is_on().then(|| self.engine.trace.begin());
                 }
                 if let Some(staging) = staging {
                     Box::pin(staging.copy(Direction::Pack)).await;
@@ -260,8 +260,10 @@ impl Communicator {
             })
             .await
         };
-        if let (Some(trace), Some(span)) = (&self.engine.trace, span) {
-            trace.end(span, &signature, result.as_ref().err());
+        if let Some(span) = span {
+            self.engine
+                .trace
+                .end(span, &signature, result.as_ref().err());
         }
         result.map_err(|error| match phase {
             None => with_damage(error, &signature, has_begun),

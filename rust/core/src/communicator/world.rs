@@ -52,13 +52,12 @@ impl World {
         schedules: &'static dyn Schedules,
         interrupt: Interrupt<'_>,
     ) -> Result<Self> {
-        let trace = settings
-            .trace
-            .as_deref()
-            .map(|path| Trace::open(path, rank, rank == 0 && !settings.continues_trace))
-            .transpose()?;
+        let trace = Trace::new(rank);
+        if let Some(path) = &settings.trace {
+            trace.open(path, rank == 0 && !settings.continues_trace)?;
+        }
         let mut engine = Engine::new(settings.timeout, settings.progress_cpu, trace);
-        engine.observer = observer;
+        (engine.observer, engine.warn_after) = (observer, settings.warn_after);
         let engine = Arc::new(engine);
         let work = Box::pin({
             let (engine, startup) = (engine.clone(), startup.clone());
@@ -113,7 +112,7 @@ impl World {
         size: usize,
         schedules: &'static dyn Schedules,
     ) -> Self {
-        let engine = Arc::new(Engine::new(Duration::MAX, None, None));
+        let engine = Arc::new(Engine::new(Duration::MAX, None, Trace::new(rank)));
         Self::with_engine(engine, backend, rank, size, schedules)
     }
 
@@ -169,6 +168,13 @@ impl World {
         cause
     }
 
+    /// Has this rank trace its calls to `path` from now on, or stop. `fresh` empties the file first.
+    pub fn set_trace(&self, path: Option<&std::path::Path>, fresh: bool) -> Result<()> {
+        let trace = &self.communicator.engine.trace;
+        trace.close();
+        path.map_or(Ok(()), |path| trace.open(path, fresh))
+    }
+
     /// Changes how long a call may stand still.
     pub fn set_timeout(&self, timeout: Duration) {
         self.communicator.engine.set_timeout(timeout);
@@ -189,7 +195,7 @@ impl World {
                 engine.linger(interrupt);
             }
             engine.stop(|communicator| communicator.close_for_shutdown(is_orderly));
-            engine.trace.as_ref().inspect(|trace| trace.flush());
+            engine.trace.flush();
             crate::spare::clear();
         }
     }

@@ -23,6 +23,7 @@ use crate::engine::queue::{Job, Queue, Slot, Sweep, TICK};
 use crate::engine::trace::Trace;
 use crate::engine::waiters::Waiters;
 use crate::lost::Excuse;
+use crate::settings::DEFAULT_WARN_AFTER;
 use crate::settings::pin_this_thread;
 use crate::{Doorbell, Error, PollContext, Process, Result, SpinPolicy, Stopwatch, bail, lock};
 
@@ -78,7 +79,9 @@ pub(crate) trait Client: Send + Sync + 'static {
 pub(crate) struct Engine<C: Client> {
     pub process: Process,
     pub queue: Queue<C::Outcome>,
-    pub trace: Option<Trace>,
+    pub trace: Trace,
+    /// How long a call may stand still before the first warning. The wait then doubles.
+    pub warn_after: Duration,
     pub observer: Option<Arc<dyn Observer>>,
     /// Whether a regroup has put another world in this one's place.
     pub is_superseded: AtomicBool,
@@ -109,11 +112,12 @@ pub(crate) struct Engine<C: Client> {
 }
 
 impl<C: Client> Engine<C> {
-    pub fn new(timeout: Duration, progress_cpu: Option<usize>, trace: Option<Trace>) -> Self {
+    pub fn new(timeout: Duration, progress_cpu: Option<usize>, trace: Trace) -> Self {
         let engine = Self {
             process: Process::current(),
             queue: Queue::new(),
             trace,
+            warn_after: DEFAULT_WARN_AFTER,
             observer: None,
             is_superseded: false.into(),
             stalled: Mutex::default(),

@@ -8,6 +8,7 @@ use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant, SystemTime};
 
 use serde_json::{Value, json};
@@ -20,7 +21,7 @@ const BATCH_BYTES: usize = 64 << 10;
 const BATCH_AGE: Duration = Duration::from_secs(1);
 
 pub(crate) struct Trace {
-    path: PathBuf,
+    is_on: AtomicBool,
     rank: usize,
     /// One moment on the steady clock and on the one that ranks share.
     anchor: (Instant, Duration),
@@ -28,8 +29,8 @@ pub(crate) struct Trace {
 }
 
 struct State {
-    /// Absent after a failed write.
-    file: Option<File>,
+    /// Absent while off, and after a failed write.
+    file: Option<(File, PathBuf)>,
     batch: String,
     flushed: Instant,
     /// Which rows of the timeline hold a running call. Calls in one row must not overlap.
@@ -43,8 +44,30 @@ pub(crate) struct Span {
 }
 
 impl Trace {
-    /// Opens the file. One rank makes it `fresh`, so this must come before the ranks meet.
-    pub fn open(path: &Path, rank: usize, fresh: bool) -> Result<Self> {
+    /// It is off.
+    pub fn new(rank: usize) -> Self {
+        let now = Instant::now();
+        let state = State {
+            file: None,
+            batch: String::new(),
+            flushed: now,
+            busy_rows: Vec::new(),
+        };
+        Self {
+            is_on: false.into(),
+            rank,
+            anchor: (now, SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()),
+            state: Mutex::new(state),
+        }
+    }
+
+    #[inline(always)]
+    pub fn is_on(&self) -> bool {
+        self.is_on.load(Relaxed)
+    }
+
+    /// Turns it on. A rank that makes it `fresh` must do so before any other writes there.
+    pub fn open(&self, path: &Path, fresh: bool) -> Result<()> {
         let file = match File::options()
             .write(true)
             .create(true)
@@ -57,21 +80,19 @@ impl Trace {
                 "cannot write ALCOLL_TRACE file {path:?}: {error}. Name a file in a writable folder."
             ),
         };
-        let now = Instant::now();
+        let rank = self.rank;
         let name = json!({"ph": "M", "name": "process_name", "pid": rank, "args": {"name": format!("rank {rank}")}});
-        let state = State {
-            file: Some(file),
-            batch: format!(",\n{name}"),
-            flushed: now,
-            busy_rows: Vec::new(),
-        };
-        let anchor = (now, SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default());
-        Ok(Self {
-            path: path.to_owned(),
-            rank,
-            anchor,
-            state: Mutex::new(state),
-        })
+        let mut state = lock(&self.state);
+        (state.file, state.batch) = (Some((file, path.to_owned())), format!(",\n{name}"));
+        self.is_on.store(true, Relaxed);
+        Ok(())
+    }
+
+    /// Calls that are still running are left out.
+    pub fn close(&self) {
+        self.is_on.store(false, Relaxed);
+        self.flush();
+        lock(&self.state).file = None;
     }
 
     #[cold]
@@ -125,7 +146,7 @@ impl Trace {
         let mut state = lock(&self.state);
         let batch = std::mem::take(&mut state.batch);
         state.flushed = Instant::now();
-        let Some(file) = state.file.as_ref().filter(|_| !batch.is_empty()) else {
+        let Some((file, path)) = state.file.as_ref().filter(|_| !batch.is_empty()) else {
             return;
         };
         match append(file, &batch) {
@@ -134,8 +155,8 @@ impl Trace {
             Err(error) => {
                 log(Level::Warn, || {
                     format!(
-                        "warning: rank {} stops tracing to {:?}: {error}",
-                        self.rank, self.path
+                        "warning: rank {} stops tracing to {path:?}: {error}",
+                        self.rank
                     )
                 });
                 state.file = None;

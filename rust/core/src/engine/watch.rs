@@ -13,9 +13,6 @@ use crate::{
     Error, ErrorKind, Level, PollContext, Result, Stopwatch, log, name_members, panic_text,
 };
 
-/// The first warning comes after this long, and each further one after twice the wait before.
-const WARN_AFTER: Duration = Duration::from_secs(60);
-
 /// What a [`Watch`] says about its call.
 pub(crate) trait Subject {
     fn rank(&self) -> usize;
@@ -122,7 +119,7 @@ impl Watch {
             self.stall = subject.stall().map(Arc::new);
         }
         cx.stall.set(self.stall.clone());
-        let warn_at = WARN_AFTER.saturating_mul(1 << self.warnings.min(30));
+        let warn_at = engine.warn_after.saturating_mul(1 << self.warnings.min(30));
         if waited >= warn_at {
             self.warnings += 1;
             log(Level::Warn, || {
@@ -132,7 +129,7 @@ impl Watch {
                     timeout.as_secs_f64()
                 )
             });
-            engine.trace.as_ref().inspect(|trace| trace.flush());
+            engine.trace.flush();
         }
         Ok(())
     }

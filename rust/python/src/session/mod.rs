@@ -85,6 +85,13 @@ pub fn init(
     with_runtime(py, |runtime, python| runtime.init(python, options))
 }
 
+/// Has this rank trace its calls to `path` until the next regroup, or stop. `fresh` empties the file.
+#[pyfunction]
+pub fn set_trace(py: Python<'_>, path: Option<std::path::PathBuf>, fresh: bool) -> PyResult<()> {
+    let job = join(py, Options::default())?;
+    job.set_trace(path.as_deref(), fresh).map_err(raise)
+}
+
 fn duration(seconds: f64) -> PyResult<Duration> {
     let problem = format!("timeout must be a positive number of seconds, not {seconds}");
     timeout_from_seconds(seconds).ok_or(PyValueError::new_err(problem))
