@@ -23,6 +23,8 @@ def _main() -> int:
     for name in os.environ.keys() - kept:
         del os.environ[name]
     os.environ.update({_native_text(name): _native_text(job["env"][name]) for name in job["env"]})
+    if job["host_variable"]:
+        os.environ[job["host_variable"]] = agent.host()
     signal.signal(signal.SIGHUP, signal.SIG_IGN if job["nohup"] else signal.SIG_DFL)
     try:
         os.chdir(os.environ["PWD"])
@@ -34,7 +36,9 @@ def _main() -> int:
         )
     request = job["request"]
     request["netmask"] = request["netmask"] and tuple(request["netmask"])
-    return agent.run(list(map(_native_text, job["command"])), request)
+    labels = job["labels"]
+    labels = labels and (labels[0], labels[1] and _native_text(labels[1]))
+    return agent.run(list(map(_native_text, job["command"])), request, labels)
 
 
 def _native_text(portable: str) -> str:

@@ -13,11 +13,17 @@ from alcoll._cli import hosts
 class Elasticity(NamedTuple):
     min_ranks: int
     max_ranks: int
-    max_restarts: int
+    # None is no limit.
+    max_restarts: int | None
     # Every host that the job may use: its name, whether it is this one, and its slots.
     listing: list[tuple[str, bool, int]]
     # The shell command of --discover, and --ppn.
     discover: tuple[str, int | None] | None
+    # The rest have no option here. See `Discover` and `Elasticity` in alcoll-launch.
+    default_slots: int | None = None
+    max_regroups: int | None = None
+    wait_for_slots: float = 0
+    cooldown: tuple[float, float] | None = None
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -41,7 +47,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add(
         "--discover",
         metavar="COMMAND",
-        type=_shell_command,
+        type=shell_command,
         help="run this every second, and use the hosts that it prints, as node1:4; "
         "-n is then the most ranks",
     )
@@ -103,7 +109,7 @@ def _restarts(text: str) -> int:
     return int(text)
 
 
-def _shell_command(text: str) -> str:
+def shell_command(text: str) -> str:
     if not text.strip():
         raise argparse.ArgumentTypeError("expected a command that prints hosts, as ./hosts.sh")
     # A path with a space in it is one word, and a script in this folder needs no "./".

@@ -156,6 +156,10 @@ def find(wanted: str | None) -> Launcher | None:
         raise LauncherError(f"the launcher {wanted!r} was not found, or cannot be run")
     if _in_slurm() and (program := shutil.which("srun")):
         return _identify(program)
+    return find_mpiexec()
+
+
+def find_mpiexec() -> Launcher | None:
     homes = filter(None, os.environ.get("ALCOLL_MPI_HOME", "").split(os.pathsep))
     folders = [os.path.join(home, "bin") for home in homes]
     for folder in (*folders, *os.get_exec_path(), os.path.dirname(sys.executable)):

@@ -39,6 +39,11 @@ def become(args: argparse.Namespace, command: list[str]) -> int:
         # A sandbox may forbid it, and the rank is then only slower.
         with contextlib.suppress(OSError):
             os.sched_setaffinity(0, cpus)
+    return execute(command, variables)
+
+
+def execute(command: list[str], variables: dict[str, str]) -> int:
+    """Replace this process with `command`. Return a status only if that fails."""
     # Python ignores these, and the command would inherit that.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)

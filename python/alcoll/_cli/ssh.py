@@ -7,6 +7,7 @@ import shlex
 import shutil
 import signal
 import sys
+from typing import NamedTuple
 
 from alcoll import _native
 from alcoll._cli import forwarding, tuning
@@ -25,15 +26,33 @@ _BOOTSTRAP = 'echo; while IFS= read -r v && [ -n "$v" ]; do export "$v"; done; e
 _REMOTE = shlex.join(["exec", "/bin/sh", "-c", _BOOTSTRAP, "sh", sys.executable, *_AGENT])
 
 
+class Extras(NamedTuple):
+    """What `alcoll run` has no option for."""
+
+    ssh_options: tuple[str, ...] = ()
+    start_timeout: float | None = None
+    # Labels each line with its rank: whether with the time too, and a folder for copies.
+    labels: tuple[bool, str | None] | None = None
+    # Gets each host's name, as the list has it.
+    host_variable: str | None = None
+
+
 class SshJob:
-    def __init__(self, layout: Layout, args: argparse.Namespace, command: list[str]) -> None:
+    def __init__(
+        self,
+        layout: Layout,
+        args: argparse.Namespace,
+        command: list[str],
+        extras: Extras | None = None,
+    ) -> None:
         if max(layout.counts) > _native.MAX_LOCAL_RANKS:
             raise ValueError(
                 f"a host takes from 1 to {_native.MAX_LOCAL_RANKS} ranks, not {max(layout.counts)}"
             )
         self._layout, self._command, self._request = layout, command, tuning.request(args)
         self._env = forwarding.outside_a_step(forwarding.inherited())
-        self._ssh = _program(args.launcher)
+        self._extras = extras or Extras()
+        self._ssh = [*_program(args.launcher), *self._extras.ssh_options]
         self._ports = forwarding.ports(self._env)
         self.forwarded = forwarding.for_ssh(self._env)
         defaults = {"PYTHONUNBUFFERED": "1", **tuning.job_variables(args)}
@@ -61,8 +80,8 @@ class SshJob:
             for index, ranks in enumerate(self._layout.ranks)
         ]
         commands = [sys.executable, *_AGENT], [*self._ssh, *_OPTIONS], _REMOTE
-        preamble, description = self._preamble(), self._description()
-        return _native.run_over_ssh(hosts, commands, preamble, description, self._ports, elasticity)
+        payload, timeout = (self._preamble(), self._description()), self._extras.start_timeout
+        return _native.run_over_ssh(hosts, commands, payload, self._ports, timeout, elasticity)
 
     def _preamble(self) -> bytes:
         lines = []
@@ -77,10 +96,13 @@ class SshJob:
         """What `agent` reads."""
         folder = forwarding.working_directory()
         env = self.forwarded | self.variables | forwarding.secret(self._env) | {"PWD": folder}
+        labels = self._extras.labels
         description = {
             "command": list(map(_portable, self._command)),
             "env": {_portable(name): _portable(value) for name, value in env.items()},
             "request": self._request,
+            "labels": labels and (labels[0], labels[1] and _portable(labels[1])),
+            "host_variable": self._extras.host_variable,
             "nohup": signal.getsignal(signal.SIGHUP) == signal.SIG_IGN,
         }
         return json.dumps(description).encode()

@@ -21,7 +21,7 @@ pub use hosts::{HostError, Hosts, MAX_RANKS, RankMap, Scheduler};
 pub use identity::{EnvError, Identity, Launcher, first_slurm_node, identify, job_identifiers};
 pub use placement::{Bind, Layout, PlacementOptions, Share, Topology};
 pub use preflight::preflight;
-pub use run::{Elasticity, Placement, Plan, Site, run, ssh};
+pub use run::{Cooldown, Elasticity, Labels, Placement, Plan, Site, run, ssh};
 pub use supervision::{Notices, Supervision};
 pub use ticket::Terms;
 pub use watchdog::start_watchdog;

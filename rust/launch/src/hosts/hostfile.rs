@@ -1,6 +1,7 @@
 //! Hostfiles in the forms of Open MPI, Hydra, PBS and Slurm, and lists such as `a:2,b:2`.
 
 use std::borrow::Cow;
+use std::collections::HashSet;
 use std::fs::File;
 use std::io::Read;
 use std::path::Path;
@@ -26,13 +27,25 @@ impl Hosts {
     }
 
     pub(crate) fn from_bytes(origin: &str, bytes: &[u8]) -> Result<Self, HostError> {
+        Self::from_lines(origin, bytes, None)
+    }
+
+    /// With `default_slots`, a bare name has so many, and a line that is repeated counts once.
+    pub(crate) fn from_lines(
+        origin: &str,
+        bytes: &[u8],
+        default_slots: Option<usize>,
+    ) -> Result<Self, HostError> {
         let mut hosts = Self::new(origin);
-        let text = decode(bytes);
+        let (text, mut seen) = (decode(bytes), HashSet::new());
         for (number, line) in (1..).zip(text.lines().flat_map(|line| line.split('\r'))) {
             // Files that were joined with cat have a byte order mark on a later line too.
             let line = line.trim_start_matches('\u{feff}');
             let content = line.split_once('#').map_or(line, |(content, _)| content);
-            (hosts.add_list(content))
+            if default_slots.is_some() && !seen.insert(content.trim()) {
+                continue;
+            }
+            (hosts.add_list(content, default_slots))
                 .map_err(|error| error.at(format!("{origin}, line {number}")))?;
         }
         hosts.finish()
@@ -41,13 +54,15 @@ impl Hosts {
     /// Reads the argument of `-H`.
     pub fn from_list(list: &str) -> Result<Self, HostError> {
         let mut hosts = Self::new("the list of hosts");
-        (list.lines().try_for_each(|line| hosts.add_list(line))).map_err(|error| error.at("-H"))?;
+        (list.lines().try_for_each(|line| hosts.add_list(line, None)))
+            .map_err(|error| error.at("-H"))?;
         hosts.finish()
     }
 
-    fn add_list(&mut self, list: &str) -> Result<(), HostError> {
+    fn add_list(&mut self, list: &str, default_slots: Option<usize>) -> Result<(), HostError> {
         names::items(list).try_for_each(|item| {
-            let (pattern, slots) = entry(item)?;
+            let (pattern, mut slots) = entry(item)?;
+            slots.count = slots.count.or(default_slots);
             self.add_all(pattern, slots)
         })
     }

@@ -17,6 +17,7 @@ mod descendants;
 mod elastic;
 mod front;
 mod inbox;
+mod labels;
 mod lines;
 mod local;
 mod output;
@@ -31,7 +32,8 @@ mod verdict;
 
 use std::io;
 
-pub use elastic::{Elasticity, Site};
+pub use elastic::{Cooldown, Elasticity, Site};
+pub use labels::Labels;
 pub use plan::{Placement, Plan};
 
 /// Runs a job on this host to its end and returns its exit status.

@@ -15,6 +15,7 @@ use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 use rustix::io::{Errno, ioctl_fionbio, ioctl_fionread, read, retry_on_intr, write};
 use rustix::stdio::{stderr, stdout};
 
+use super::labels::Labeller;
 use super::lines::Merger;
 
 /// A pipe's default capacity.
@@ -39,15 +40,20 @@ struct Inlet {
     /// The launcher's own messages. Closing it tells the relay to finish.
     notes: PipeWriter,
     /// More pipes, and whether each may prompt.
-    pipes: Sender<(OwnedFd, bool)>,
+    pipes: Sender<(Pipe, bool)>,
     /// An eventfd that says so.
     bell: OwnedFd,
 }
 
+struct Pipe {
+    fd: OwnedFd,
+    labeller: Option<Labeller>,
+}
+
 impl Inlet {
     /// If the relay has lost its reader, the pipe is dropped as the others were.
-    fn add(&self, pipe: OwnedFd, may_prompt: bool) {
-        let _ = self.pipes.send((pipe, may_prompt));
+    fn add(&self, fd: OwnedFd, labeller: Option<Labeller>, may_prompt: bool) {
+        let _ = self.pipes.send((Pipe { fd, labeller }, may_prompt));
         let _ = write(&self.bell, &1_u64.to_ne_bytes());
     }
 }
@@ -77,7 +83,11 @@ impl Output {
             merger.insert_source(0, false);
             relays.push(Relay {
                 sink,
-                pipes: vec![Some(reader.into())],
+                pipes: vec![Some(Pipe {
+                    fd: reader.into(),
+                    labeller: None,
+                })],
+                outcome: Ok(()),
                 arrivals,
                 bell: bell.try_clone()?,
                 merger,
@@ -100,11 +110,17 @@ impl Output {
     }
 
     /// Adds the pipes of a rank, or those of a host whose first rank that is.
-    pub fn add(&mut self, rank: usize, stdout: OwnedFd, stderr: OwnedFd) {
+    pub fn add(
+        &mut self,
+        rank: usize,
+        [stdout, stderr]: [OwnedFd; 2],
+        labellers: Option<[Labeller; 2]>,
+    ) {
+        let [for_stdout, for_stderr] = labellers.map(|both| both.map(Some)).unwrap_or_default();
         let last = self.inlets.len() - 1;
         // Only rank 0 has a stdin to prompt for.
-        self.inlets[0].add(stdout, rank == 0);
-        self.inlets[last].add(stderr, rank == 0);
+        self.inlets[0].add(stdout, for_stdout, rank == 0);
+        self.inlets[last].add(stderr, for_stderr, rank == 0);
     }
 
     /// Call it once the first ranks have been added.
@@ -163,8 +179,10 @@ struct Relay {
     sink: OwnedFd,
     /// Indexed as the merger's sources are. `None` once closed. The launcher's messages are last,
     /// so that one about a rank comes after that rank's own output.
-    pipes: Vec<Option<OwnedFd>>,
-    arrivals: Receiver<(OwnedFd, bool)>,
+    pipes: Vec<Option<Pipe>>,
+    /// An error once output has been lost.
+    outcome: io::Result<()>,
+    arrivals: Receiver<(Pipe, bool)>,
     bell: OwnedFd,
     merger: Merger,
     outlive_reader: Arc<AtomicBool>,
@@ -190,7 +208,6 @@ impl Relay {
     fn run(mut self) -> io::Result<()> {
         let mut scratch = vec![0; READ_SIZE];
         let mut merged = Vec::new();
-        let mut outcome = Ok(());
         // The merger's clock stands still during writes: a slow reader is no reason to break lines.
         let mut origin = Instant::now();
         let mut timeout = None;
@@ -214,14 +231,16 @@ impl Relay {
             match write_all(self.sink.as_fd(), &merged) {
                 Ok(()) => {}
                 // Dropping the pipes passes the news on to the ranks, as in any pipeline.
-                Err(Errno::PIPE) if finished || !self.should_outlive_reader() => return outcome,
+                Err(Errno::PIPE) if finished || !self.should_outlive_reader() => {
+                    return self.outcome;
+                }
                 Err(Errno::PIPE) => {}
-                Err(error) => outcome = Err(error.into()),
+                Err(error) => self.outcome = Err(error.into()),
             }
             origin += before.elapsed();
             merged.clear();
             if finished {
-                return outcome;
+                return self.outcome;
             }
         }
     }
@@ -230,7 +249,9 @@ impl Relay {
     fn readable(&self, timeout: Option<Duration>) -> io::Result<Option<Vec<usize>>> {
         let (sources, mut fds): (Vec<usize>, Vec<PollFd<'_>>) = (self.pipes.iter().enumerate())
             .filter(|&(source, _)| self.merger.has_room(source))
-            .filter_map(|(source, pipe)| Some((source, PollFd::new(pipe.as_ref()?, PollFlags::IN))))
+            .filter_map(|(source, pipe)| {
+                Some((source, PollFd::new(&pipe.as_ref()?.fd, PollFlags::IN)))
+            })
             .unzip();
         fds.push(PollFd::new(&self.bell, PollFlags::IN));
         let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
@@ -242,11 +263,21 @@ impl Relay {
     }
 
     fn read(&mut self, source: usize, scratch: &mut [u8], now: Duration) {
-        let Some(pipe) = &self.pipes[source] else {
+        let Some(pipe) = &mut self.pipes[source] else {
             return;
         };
-        match retry_on_intr(|| read(pipe, &mut *scratch)) {
-            Ok(count @ 1..) => self.merger.push(source, &scratch[..count], now),
+        match (
+            retry_on_intr(|| read(&pipe.fd, &mut *scratch)),
+            &mut pipe.labeller,
+        ) {
+            (Ok(count @ 1..), None) => self.merger.push(source, &scratch[..count], now),
+            (Ok(count @ 1..), Some(labeller)) => {
+                self.merger
+                    .push(source, &labeller.apply(&scratch[..count]), now);
+                if let Some(error) = labeller.error.take() {
+                    self.outcome = Err(error);
+                }
+            }
             _ => self.close(source),
         }
     }
@@ -254,7 +285,7 @@ impl Relay {
     fn read_the_rest(&mut self, now: Duration) {
         for source in 0..self.pipes.len() {
             let pipe = self.pipes[source].as_ref();
-            if let Some(Ok(count @ 1..)) = pipe.map(ioctl_fionread) {
+            if let Some(Ok(count @ 1..)) = pipe.map(|it| ioctl_fionread(&it.fd)) {
                 self.read(source, &mut vec![0; count as usize], now);
             }
             self.close(source);

@@ -8,6 +8,7 @@ use std::{env, io};
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 use rustix::system::uname;
 
+use super::labels::Labels;
 use crate::identity::{JOB_VARIABLE, alcoll_run_job};
 use crate::placement::{Bind, Topology};
 use crate::random::random_id;
@@ -46,6 +47,8 @@ pub struct Plan {
     pub ranks: Vec<Placement>,
     /// The variables that are set for all ranks. Each also gets its `RANK` and `LOCAL_RANK`.
     pub variables: Vec<(&'static str, String)>,
+    /// `None` leaves the ranks' output as it is.
+    pub labels: Option<Labels>,
 }
 
 impl Plan {
@@ -98,6 +101,7 @@ impl Plan {
             host: uname().nodename().to_string_lossy().into_owned(),
             ranks: Vec::new(),
             variables,
+            labels: None,
         };
         // A host that joins a running job has no first ranks.
         if !ranks.is_empty() {

@@ -28,9 +28,20 @@ impl HostList {
 
     /// What the shell command of `--discover` prints now.
     #[staticmethod]
-    fn from_command(py: Python<'_>, command: OsString, per_host: Option<usize>) -> PyResult<Self> {
+    #[pyo3(signature = (command, per_host, default_slots=None))]
+    fn from_command(
+        py: Python<'_>,
+        command: OsString,
+        per_host: Option<usize>,
+        default_slots: Option<usize>,
+    ) -> PyResult<Self> {
         let mut signals = Ok(());
-        let hosts = Discover { command, per_host }.once(|| {
+        let hosts = Discover {
+            command,
+            per_host,
+            default_slots,
+        }
+        .once(|| {
             signals = py.check_signals();
             signals.is_ok()
         });

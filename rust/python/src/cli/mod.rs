@@ -8,9 +8,10 @@ pub mod tuning;
 
 use std::ffi::OsString;
 use std::io::{self, Write};
+use std::path::PathBuf;
 use std::time::Duration;
 
-use alcoll_launch::Plan;
+use alcoll_launch::{Labels, Plan};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyDict};
@@ -18,6 +19,13 @@ use pyo3::types::{IntoPyDict, PyDict};
 use crate::dict::dict;
 use elastic::Elastic;
 use tuning::Request;
+
+/// The fields of [`Labels`].
+type LabelRequest = (bool, Option<PathBuf>);
+
+fn to_labels((has_time, folder): LabelRequest) -> Labels {
+    Labels { has_time, folder }
+}
 
 /// Describes what `run_job` would start.
 #[pyfunction]
@@ -43,15 +51,17 @@ pub fn plan_job(
 
 /// Runs `size` copies of `command` on this host and returns the job's exit status.
 #[pyfunction]
-#[pyo3(signature = (size, command, request=None, elastic=None))]
+#[pyo3(signature = (size, command, request=None, elastic=None, labels=None))]
 pub fn run_job(
     py: Python<'_>,
     size: usize,
     command: Vec<OsString>,
     request: Option<Request>,
     elastic: Option<Elastic>,
+    labels: Option<LabelRequest>,
 ) -> PyResult<u8> {
-    let plan = plan(size, &command, request)?;
+    let mut plan = plan(size, &command, request)?;
+    plan.labels = labels.map(to_labels);
     for warning in alcoll_launch::preflight(size, false) {
         // A closed stderr must not stop the job.
         let _ = writeln!(io::stderr(), "alcoll run: warning: {warning}");

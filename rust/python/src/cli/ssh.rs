@@ -6,22 +6,25 @@ use alcoll_launch::ssh;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
-use super::elastic::{Elastic, with_site};
+use super::elastic::{Elastic, duration, with_site};
 use super::tuning::Request;
+use super::{LabelRequest, to_labels};
 
 /// Runs a job on `hosts` and returns its exit status. Each is a name, whether it is this host, and
 /// its ranks. `commands` start an agent: here, and with ssh and a remote command elsewhere.
+/// `payload` is the preamble and the description.
 #[pyfunction]
 pub fn run_over_ssh(
     py: Python<'_>,
     hosts: Vec<(String, bool, Vec<usize>)>,
     commands: (Vec<OsString>, Vec<OsString>, OsString),
-    preamble: Vec<u8>,
-    description: Vec<u8>,
+    payload: (Vec<u8>, Vec<u8>),
     ports: Option<(u16, u16)>,
+    start_timeout: Option<f64>,
     elastic: Option<Elastic>,
 ) -> PyResult<u8> {
     let ((agent, ssh, remote_command), elastic) = (commands, elastic.as_ref());
+    let (preamble, description) = payload;
     let job = ssh::Job {
         hosts: hosts.into_iter().map(with_site).collect(),
         agent,
@@ -31,6 +34,7 @@ pub fn run_over_ssh(
         description,
         ports,
         timeout: super::link_timeout()?,
+        start_timeout: start_timeout.map(duration),
         elasticity: elastic.map(Elastic::limits),
         listing: elastic.map(Elastic::listing).unwrap_or_default(),
         discover: elastic.and_then(Elastic::discover),
@@ -53,13 +57,23 @@ impl Agent {
         Ok(self.0.as_ref().ok_or_else(used_up)?.description())
     }
 
+    fn host(&self) -> PyResult<&str> {
+        Ok(self.0.as_ref().ok_or_else(used_up)?.host())
+    }
+
     fn refuse(&mut self, status: u8, message: String) -> PyResult<u8> {
         Ok(self.0.take().ok_or_else(used_up)?.refuse(status, message))
     }
 
-    fn run(&mut self, py: Python<'_>, command: Vec<OsString>, request: Request) -> PyResult<u8> {
+    fn run(
+        &mut self,
+        py: Python<'_>,
+        command: Vec<OsString>,
+        request: Request,
+        labels: Option<LabelRequest>,
+    ) -> PyResult<u8> {
         let (agent, tuning) = (self.0.take().ok_or_else(used_up)?, request.tuning()?);
-        Ok(py.detach(|| agent.run(&command, &tuning))?)
+        Ok(py.detach(|| agent.run(&command, &tuning, labels.map(to_labels)))?)
     }
 }
 

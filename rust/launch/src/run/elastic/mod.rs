@@ -10,6 +10,7 @@ mod pool;
 mod tests;
 
 use std::io;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
@@ -24,11 +25,31 @@ pub struct Elasticity {
     pub min_ranks: usize,
     /// No newcomer is started beyond this number.
     pub max_ranks: usize,
-    /// How many lost ranks may be replaced, in all.
+    /// How many lost ranks may be replaced, in all. `usize::MAX` is no limit.
     pub max_restarts: usize,
+    /// The job fails at the regroup after so many.
+    pub max_regroups: Option<u64>,
+    /// How long a job that cannot have `min_ranks` waits for more slots.
+    pub wait_for_slots: Duration,
+    /// `None` if the slot of a lost rank can be used again at once.
+    pub cooldown: Option<Cooldown>,
+}
+
+/// How long the slot of a lost rank stays empty. A time too long for the clock is for ever.
+#[derive(Clone, Copy, Debug)]
+pub struct Cooldown {
+    /// After its first loss. It doubles with each further one.
+    pub first: Duration,
+    /// The most that it grows to.
+    pub longest: Duration,
 }
 
 impl Elasticity {
+    /// How many of one host's slots can come to be used.
+    pub(super) fn most_slots(&self) -> usize {
+        self.cooldown.map_or(self.max_ranks, |_| crate::MAX_RANKS)
+    }
+
     /// The terms of process 0, with a new secret.
     pub(super) fn terms(&self, spans_hosts: bool) -> io::Result<Terms> {
         Ok(Terms {

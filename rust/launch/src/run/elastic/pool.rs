@@ -33,6 +33,14 @@ enum Slot {
     Busy,
     /// Its rank was lost, so it takes a restart to use it again.
     Spent,
+    /// It becomes `Spent` at this time, if ever.
+    Cooling(Option<Instant>),
+}
+
+impl Slot {
+    fn is_usable(self) -> bool {
+        matches!(self, Self::Free | Self::Spent)
+    }
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -54,12 +62,14 @@ struct Host {
     /// Among how many ranks its CPUs are divided.
     width: usize,
     link: Link,
+    /// How many ranks each slot has lost, if the job has a cooldown.
+    losses: HashMap<usize, u32>,
 }
 
 impl Host {
     fn idle(&self) -> impl Iterator<Item = (usize, Slot)> {
         let slots = self.slots[..self.listed].iter().copied().enumerate();
-        slots.filter(|&(_, state)| state != Slot::Busy)
+        slots.filter(|&(_, state)| state.is_usable())
     }
 
     fn is_down(&self) -> bool {
@@ -107,6 +117,7 @@ impl Pool {
             listed: ranks,
             width: ranks,
             link: Link::Untried,
+            losses: HashMap::new(),
         };
         self.hosts.insert(self.next_host, host);
         self.next_host += 1;
@@ -142,7 +153,7 @@ impl Pool {
         let mut counts = BTreeMap::new();
         for (site, slots) in listing {
             let id = self.find(site).unwrap_or_else(|| self.add(site.clone(), 0));
-            counts.insert(id, self.limits.max_ranks.min(*slots));
+            counts.insert(id, self.limits.most_slots().min(*slots));
         }
         let mut added = 0;
         for (id, host) in &mut self.hosts {
@@ -182,10 +193,24 @@ impl Pool {
         self.set(place, Slot::Free);
     }
 
-    pub fn lose(&mut self, place: Place) {
-        self.set(place, Slot::Spent);
+    pub fn lose(&mut self, place: Place, now: Instant) {
+        let state = self.limits.cooldown.map_or(Slot::Spent, |cooldown| {
+            let losses = self.host(place.host).losses.entry(place.slot).or_default();
+            let time = cooldown.first.saturating_mul(1 << (*losses).min(30));
+            *losses += 1;
+            Slot::Cooling(now.checked_add(time.min(cooldown.longest)))
+        });
+        self.set(place, state);
         if self.is_listed(place) {
             self.vacancies.push_back(place);
+        }
+    }
+
+    pub fn end_cooldowns(&mut self, now: Instant) {
+        for slot in self.hosts.values_mut().flat_map(|host| &mut host.slots) {
+            if matches!(*slot, Slot::Cooling(Some(until)) if until <= now) {
+                *slot = Slot::Spent;
+            }
         }
     }
 
@@ -222,13 +247,18 @@ impl Pool {
         is_news
     }
 
-    /// The first time after `now` at which a host may be tried again.
+    /// The first time after `now` at which a host or a slot may be tried again.
     pub fn next_retry(&self, now: Instant) -> Option<Instant> {
         let retries = self.hosts.values().filter_map(|host| match host.link {
             Link::Down { retry, .. } if retry > now => Some(retry),
             _ => None,
         });
-        retries.min()
+        let slots = self.hosts.values().flat_map(|host| &host.slots);
+        let cooldowns = slots.filter_map(|slot| match *slot {
+            Slot::Cooling(until) => until,
+            _ => None,
+        });
+        retries.chain(cooldowns).min()
     }
 
     /// Takes a slot for every newcomer that may start now.
@@ -240,7 +270,7 @@ impl Pool {
         }
         for vacancy in std::mem::take(&mut self.vacancies) {
             let host = &self.hosts[&vacancy.host];
-            let is_usable = !host.is_down() && host.slots[vacancy.slot] != Slot::Busy;
+            let is_usable = !host.is_down() && host.slots[vacancy.slot].is_usable();
             match is_usable && self.restarts_left() > 0 {
                 true => claims.push(self.take(vacancy, Some(vacancy))),
                 false => self.vacancies.push_back(vacancy),
@@ -288,8 +318,11 @@ impl Pool {
     }
 
     fn busy(&self) -> usize {
-        let busy = |host: &Host| host.listed - host.idle().count();
-        self.hosts.values().map(busy).sum()
+        let listed = self
+            .hosts
+            .values()
+            .flat_map(|host| &host.slots[..host.listed]);
+        listed.filter(|&&slot| slot == Slot::Busy).count()
     }
 
     fn take(&mut self, place: Place, vacancy: Option<Place>) -> Claim {

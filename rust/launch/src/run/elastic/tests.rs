@@ -23,6 +23,17 @@ fn listing(text: &str) -> Vec<(Site, usize)> {
     text.split_whitespace().map(host).collect()
 }
 
+fn limits([min_ranks, max_ranks, max_restarts]: [usize; 3]) -> Elasticity {
+    Elasticity {
+        min_ranks,
+        max_ranks,
+        max_restarts,
+        max_regroups: None,
+        wait_for_slots: Duration::ZERO,
+        cooldown: None,
+    }
+}
+
 struct Job {
     policy: Policy,
     now: Instant,
@@ -31,15 +42,14 @@ struct Job {
 
 impl Job {
     /// `first` has the first ranks and `all` the slots. No host has answered yet.
-    fn planned(first: &str, all: &str, [min_ranks, max_ranks, max_restarts]: [usize; 3]) -> Self {
+    fn planned(first: &str, all: &str, counts: [usize; 3]) -> Self {
+        Self::with_limits(first, all, limits(counts))
+    }
+
+    fn with_limits(first: &str, all: &str, limits: Elasticity) -> Self {
         let mut ranks = 0..;
         let first = listing(first).into_iter();
         let first = Vec::from_iter(first.map(|(site, n)| (site, ranks.by_ref().take(n).collect())));
-        let limits = Elasticity {
-            min_ranks,
-            max_ranks,
-            max_restarts,
-        };
         Self {
             policy: Policy::new(limits, &first, Some(&listing(all))),
             now: Instant::now(),
@@ -132,6 +142,71 @@ impl Job {
     fn last_said(&self) -> &str {
         self.said.last().unwrap()
     }
+}
+
+/// In epoch 1, with no limit on restarts, and a cooldown from `first` to `longest` seconds.
+fn cooling(hosts: [&str; 2], ranks: [usize; 2], [first, longest, wait]: [u64; 3]) -> Job {
+    let [first, longest, wait_for_slots] = [first, longest, wait].map(Duration::from_secs);
+    let limits = Elasticity {
+        cooldown: Some(Cooldown { first, longest }),
+        wait_for_slots,
+        ..limits([ranks[0], ranks[1], usize::MAX])
+    };
+    let mut job = Job::with_limits(hosts[0], hosts[1], limits);
+    job.hear(Report::HostUp(site("a")));
+    job.world(1, &[0, 1]);
+    job
+}
+
+#[test]
+fn a_slot_cools_down_for_longer_after_each_loss() {
+    let mut job = cooling(["a2", "a2"], [1, 2], [10, 30, 0]);
+    for (process, seconds) in [(1, 10), (2, 20), (3, 30), (4, 30)] {
+        assert_eq!(job.kill(process), NOTHING);
+        assert_eq!(
+            job.policy.due(),
+            Some(job.now + Duration::from_secs(seconds))
+        );
+        assert_eq!(job.after(Duration::from_secs(seconds - 1)), NOTHING);
+        assert_eq!(
+            job.after(Duration::from_secs(1)),
+            [format!("start {} in a1", process + 1)]
+        );
+    }
+}
+
+#[test]
+fn without_an_end_to_the_cooldown_only_spare_slots_are_used() {
+    let mut job = cooling(["a2", "a3"], [1, 2], [u64::MAX, u64::MAX, 0]);
+    assert_eq!(job.kill(1), ["start 2 in a2"]);
+    assert_eq!(job.kill(2), NOTHING);
+    assert_eq!(job.policy.due(), None);
+}
+
+#[test]
+fn a_job_that_is_short_waits_for_slots_anew_each_time() {
+    let mut job = cooling(["a2", "a2"], [2, 9], [u64::MAX, u64::MAX, 60]);
+    assert_eq!(job.kill(1), NOTHING);
+    assert_eq!(job.after(Duration::from_secs(59)), NOTHING);
+    assert_eq!(
+        job.hear(Report::Discovered(listing("a3"))),
+        ["start 2 in a2"]
+    );
+    assert_eq!(job.kill(2), NOTHING);
+    assert_eq!(job.policy.due(), Some(job.now + Duration::from_secs(60)));
+    let end = ["137: rank 1 on a failed first: killed by SIGKILL", "Close"];
+    assert_eq!(job.after(Duration::from_secs(60)), end);
+}
+
+#[test]
+fn one_regroup_too_many_ends_the_job() {
+    let limits = Elasticity {
+        max_regroups: Some(1),
+        ..limits([1, 2, 0])
+    };
+    let mut job = Job::with_limits("a2", "a2", limits);
+    assert_eq!(job.world(1, &[0, 1]), NOTHING);
+    assert!(job.world(2, &[0, 1])[0].starts_with("1: the number of resets"));
 }
 
 #[test]

@@ -107,13 +107,15 @@ impl LocalRanks {
 
     fn spawn(&mut self, process: usize, mut seat: Seat, output: &mut Output) -> io::Result<()> {
         let rank = seat.rank;
+        let labellers = (self.plan.labels.as_ref()).map(|it| it.open(process, self.plan.size));
+        let labellers = labellers.transpose()?;
         let plan = match &mut self.elastic {
             Some(elastic) => elastic.prepare(process, &mut seat, &self.plan)?,
             None => &self.plan,
         };
         let child = self.spawner.spawn(plan, seat)?;
         self.running.insert(child.pid, process);
-        output.add(rank, child.stdout, child.stderr);
+        output.add(rank, [child.stdout, child.stderr], labellers);
         Ok(())
     }
 

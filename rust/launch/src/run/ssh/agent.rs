@@ -24,7 +24,7 @@ use crate::run::output::Output;
 use crate::run::ranks::{Order, Ranks, Report, Stage};
 use crate::run::signals::ENDING;
 use crate::run::verdict::Verdict;
-use crate::run::{Plan, descendants};
+use crate::run::{Labels, Plan, descendants};
 use crate::tuning::Tuning;
 
 /// `LocalRanks` has the other tokens.
@@ -60,6 +60,11 @@ impl Agent {
         &self.setup.description
     }
 
+    /// What the launcher calls this host.
+    pub fn host(&self) -> &str {
+        &self.setup.name
+    }
+
     /// Tells the launcher why the job cannot start here, and the status to end with.
     pub fn refuse(mut self, status: u8, message: String) -> u8 {
         let report = Report::NotStarted(Verdict { status, message });
@@ -68,15 +73,22 @@ impl Agent {
     }
 
     /// Runs this host's ranks to their end. Like [`crate::run`], it forks and takes over signals.
-    pub fn run(mut self, command: &[OsString], tuning: &Tuning) -> io::Result<u8> {
+    pub fn run(
+        mut self,
+        command: &[OsString],
+        tuning: &Tuning,
+        labels: Option<Labels>,
+    ) -> io::Result<u8> {
         let Setup { id, size, .. } = &self.setup;
         let id = (HOSTS_JOB_VARIABLE, id.as_str());
         let slots = self.setup.slots;
         let check = |plan: Plan| slots.map(|it| plan.divided(it)).transpose().map(|_| plan);
-        let plan = match Plan::part(id, *size, &self.setup.ranks, command, tuning).and_then(check) {
-            Ok(plan) => plan,
-            Err(error) => return Ok(self.refuse(2, error.to_string())),
-        };
+        let mut plan =
+            match Plan::part(id, *size, &self.setup.ranks, command, tuning).and_then(check) {
+                Ok(plan) => plan,
+                Err(error) => return Ok(self.refuse(2, error.to_string())),
+            };
+        plan.labels = labels;
         for warning in preflight(slots.unwrap_or(plan.ranks.len()), false) {
             let note = Report::Note(format!("warning: {warning}"));
             self.link.send(&Message::Report(note));

@@ -84,11 +84,8 @@ impl<'a> Connection<'a> {
     ) -> io::Result<Self> {
         let mut link = Link::default();
         let first = ranks.first().copied().unwrap_or(usize::MAX);
-        output.add(
-            first,
-            link.sink(Stream::Stdout)?,
-            link.sink(Stream::Stderr)?,
-        );
+        let pipes = [link.sink(Stream::Stdout)?, link.sink(Stream::Stderr)?];
+        output.add(first, pipes, None);
         Ok(Self {
             job,
             host,
@@ -311,6 +308,7 @@ impl<'a> Connection<'a> {
             ports: self.job.ports,
         });
         Setup {
+            name: self.host.name.clone(),
             description: self.job.description.clone(),
             id: self.credentials.id.clone(),
             size: hosts.iter().map(|(_, ranks)| ranks.len()).sum(),
@@ -333,12 +331,17 @@ impl<'a> Connection<'a> {
         }
         let limit = match self.state {
             State::Waiting => return,
-            State::Connecting => self.job.timeout.max(START_TIMEOUT),
+            State::Connecting => {
+                (self.job.start_timeout).unwrap_or(self.job.timeout.max(START_TIMEOUT))
+            }
             State::Ready(_) | State::Started(_) => self.job.timeout,
             State::Over => EXIT_TIMEOUT,
         };
         if self.link.beat() >= limit {
-            let remedy = "If it is only slow, raise ALCOLL_LINK_TIMEOUT.";
+            let remedy = match (&self.state, self.job.start_timeout) {
+                (State::Connecting, Some(_)) => "If it is only slow, raise the start timeout.",
+                _ => "If it is only slow, raise ALCOLL_LINK_TIMEOUT.",
+            };
             self.fail(&format!("no answer for {} s", limit.as_secs_f64()), remedy);
         } else if self.state != State::Connecting && !self.link.has_unsent() {
             self.link.send(&Message::Heartbeat);

@@ -35,6 +35,8 @@ pub struct Discover {
     pub command: OsString,
     /// `--ppn`.
     pub per_host: Option<usize>,
+    /// The slots of a bare name. With it, a line that is repeated counts once.
+    pub default_slots: Option<usize>,
 }
 
 impl Discover {
@@ -157,6 +159,7 @@ struct Run {
     /// stdout and stderr until they close, and what they have brought.
     streams: [(Option<OwnedFd>, Vec<u8>); 2],
     deadline: Instant,
+    default_slots: Option<usize>,
 }
 
 impl Run {
@@ -173,6 +176,7 @@ impl Run {
                 pid: Pid::from_child(&command.spawn()?),
                 streams: [output, errors].map(|pipe| (Some(pipe.into()), Vec::new())),
                 deadline: Instant::now() + TIME_LIMIT,
+                default_slots: discover.default_slots,
             })
         };
         spawn().map_err(|error| format!("cannot run --discover: {error}"))
@@ -219,7 +223,8 @@ impl Run {
         self.read()?;
         let [(_, output), (_, errors)] = &self.streams;
         let Some(failure) = failure else {
-            let hosts = Hosts::from_bytes(ORIGIN, output).map_err(|error| error.to_string())?;
+            let hosts = Hosts::from_lines(ORIGIN, output, self.default_slots)
+                .map_err(|error| error.to_string())?;
             return match hosts.slots(None).count() {
                 ..=MOST_HOSTS => Ok(hosts),
                 count => Err(format!(

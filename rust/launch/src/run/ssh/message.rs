@@ -13,7 +13,7 @@ use crate::Terms;
 use crate::run::ranks::{Order, Report, Stage};
 
 /// What both ends must agree on. The last number counts changes to `Message`.
-pub(super) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (protocol 2)");
+pub(super) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (protocol 3)");
 
 /// Not valid in any text.
 const MARK: &[u8; 8] = b"\0\xffalcoll";
@@ -41,6 +41,8 @@ pub(super) enum Message {
 /// A host's part in the job.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) struct Setup {
+    /// As the job's list of hosts has it.
+    pub name: String,
     pub description: Vec<u8>,
     pub id: String,
     pub size: usize,

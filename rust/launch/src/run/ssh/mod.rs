@@ -56,6 +56,8 @@ pub struct Job {
     pub ports: Option<(u16, u16)>,
     /// How long a link may be silent.
     pub timeout: Duration,
+    /// How long a login and the start of an agent may take, if not the default.
+    pub start_timeout: Option<Duration>,
     /// `None` if the first loss ends the job.
     pub elasticity: Option<Elasticity>,
     /// For an elastic job: every host that it may use, with its slots.

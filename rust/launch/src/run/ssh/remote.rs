@@ -66,8 +66,9 @@ impl<'a> RemoteRanks<'a> {
             job,
             credentials,
             connections,
-            discovery: (job.discover.as_ref().zip(elasticity))
-                .map(|(discover, limits)| Discovery::new(discover, limits.max_ranks, open_files)),
+            discovery: (job.discover.as_ref().zip(elasticity)).map(|(discover, limits)| {
+                Discovery::new(discover, limits.most_slots(), open_files)
+            }),
             is_open: elasticity.is_some(),
             outbox: VecDeque::new(),
             bulletin: None,

@@ -89,6 +89,8 @@ pub(in crate::run) struct Policy {
     late_failure: Option<Verdict>,
     /// When `FINISHING_GRACE` ends.
     last_call: Option<Instant>,
+    /// Since when the job has had too few slots.
+    short_since: Option<Instant>,
     bulletin: Bulletin,
     actions: Vec<Action>,
     has_news: bool,
@@ -128,6 +130,7 @@ impl Policy {
             cause: None,
             late_failure: None,
             last_call: None,
+            short_since: None,
             bulletin: Bulletin::default(),
             actions: Vec::new(),
             has_news: false,
@@ -151,6 +154,7 @@ impl Policy {
         if !mem::take(&mut self.has_news) && self.due.is_none_or(|due| now < due) {
             return Vec::new();
         }
+        self.pool.end_cooldowns(now);
         if self.course < Course::Over {
             self.check_survival(now);
         }
@@ -167,8 +171,13 @@ impl Policy {
             Role::LeftOut(deadline) => Some(deadline),
             _ => None,
         });
-        let last_call = self.last_call.filter(|&it| it > now);
-        self.due = (deadlines.chain(last_call).chain(self.pool.next_retry(now))).min();
+        let shortage = (self.short_since).and_then(|it| it.checked_add(self.limits.wait_for_slots));
+        let last_calls = self
+            .last_call
+            .into_iter()
+            .chain(shortage)
+            .filter(|&it| it > now);
+        self.due = (deadlines.chain(last_calls).chain(self.pool.next_retry(now))).min();
         mem::take(&mut self.actions)
     }
 
@@ -199,6 +208,11 @@ impl Policy {
         if members == 0 {
             return self.fail("no rank that had the job's state is left".into());
         }
+        if let Some(most) = (self.limits.max_regroups).filter(|&it| self.epoch > Some(it)) {
+            return self.fail(format!(
+                "the number of resets during the elastic job exceeded its limit of {most}"
+            ));
+        }
         if self.finished > 0 && !self.awaits_founding() {
             return;
         }
@@ -210,9 +224,23 @@ impl Policy {
         let Elasticity {
             min_ranks,
             max_restarts,
+            wait_for_slots,
             ..
         } = self.limits;
+        let was_short = self.short_since.take();
         if ranks < min_ranks {
+            if self.course == Course::Training {
+                let since = *self.short_since.insert(was_short.unwrap_or(now));
+                if now - since < wait_for_slots {
+                    if was_short.is_none() {
+                        let (left, seconds) = (plural(ranks), wait_for_slots.as_secs_f64());
+                        self.say(format!(
+                            "the job is down to {left}, and waits up to {seconds} s for {min_ranks}"
+                        ));
+                    }
+                    return;
+                }
+            }
             let may_finish = self.course == Course::Ending && !self.awaits_founding();
             if may_finish && now < *self.last_call.get_or_insert(now + FINISHING_GRACE) {
                 return;
@@ -274,6 +302,9 @@ impl Policy {
             let Place { host, slot } = claim.place;
             match claim.replaces {
                 _ if self.pool.is_down(host) => {}
+                Some(_) if self.limits.max_restarts == usize::MAX => {
+                    self.say(format!("starting a replacement{}", self.on(host)));
+                }
                 Some((_, restart)) => self.say(format!(
                     "starting a replacement{} (restart {restart} of {})",
                     self.on(host),

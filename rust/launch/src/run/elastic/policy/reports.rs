@@ -16,7 +16,7 @@ impl Policy {
                 process,
                 failure,
                 lost_peer,
-            } => self.exited(process, failure, lost_peer),
+            } => self.exited(process, failure, lost_peer, now),
             Report::Offer(process, card) => self.offered(process, card),
             Report::World(epoch, members) => self.regrouped(epoch, &members, now),
             Report::HostUp(site) => self.host_up(&site),
@@ -28,7 +28,7 @@ impl Policy {
         None
     }
 
-    fn exited(&mut self, id: usize, failure: Option<Failure>, lost_peer: bool) {
+    fn exited(&mut self, id: usize, failure: Option<Failure>, lost_peer: bool, now: Instant) {
         let Some(process) = self.remove(id) else {
             return;
         };
@@ -64,7 +64,7 @@ impl Policy {
             (None, _) => Failure::Other("the other ranks went on without it".into()),
         };
         self.say(format!("lost {name}: {failure}"));
-        self.pool.lose(process.place);
+        self.pool.lose(process.place, now);
         // As when rank 0 cannot save the result.
         let is_own_error = matches!(failure, Failure::Status(_)) && self.epoch.is_some();
         self.blame(failure.verdict(&name), lost_peer, is_member, is_own_error);
@@ -162,7 +162,7 @@ impl Policy {
                     self.pool.free(process.place);
                 }
                 _ => {
-                    self.pool.lose(process.place);
+                    self.pool.lose(process.place, now);
                     has_lost = true;
                     has_lost_member |= process.is_member();
                 }
