@@ -11,7 +11,7 @@ import threading
 import cloudpickle
 
 from alcoll._spawn import channel, task
-from alcoll._spawn.outcome import Blame
+from alcoll._spawn.outcome import Blame, Outcome
 
 # For the exit handlers of a rank that has failed. A thread that never ends would hold up the job.
 _EXIT_SECONDS = 5
@@ -28,6 +28,10 @@ def main(task_descriptor: str, socket_descriptor: str) -> int:
     sys.argv = pickle.load(packed)
     outcome = task.run(rank, packed, cloudpickle.Pickler, leaves=False)
     channel.send(caller, outcome)
+    return exit_status(outcome)
+
+
+def exit_status(outcome: Outcome) -> int:
     if outcome.blame == Blame.NONE:
         return 0
     timer = threading.Timer(_EXIT_SECONDS, os._exit, [1])

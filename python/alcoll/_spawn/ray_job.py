@@ -5,7 +5,6 @@ import io
 import math
 import os
 import secrets
-import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -30,7 +29,7 @@ _FAILURE_GRACE = 2
 # The same while no rank is at fault, since Ray may be slow to tell of a death.
 _CAUSE_GRACE = 10
 # The driver's settings that ranks get. The rest describe the driver's own host or job.
-_FORWARDED = ("BACKEND", "CHECK", "LINK_TIMEOUT", "LOG", "PORTS", "TIMEOUT", "TRACE")
+_FORWARDED = ("BACKEND", "CHECK", "LINK_TIMEOUT", "LOG", "PORTS", "TIMEOUT", "TRACE", "WARN_AFTER")
 
 
 def run(
@@ -54,40 +53,56 @@ def run(
         ray.init()
     bundle = {"CPU": num_cpus} | ({"GPU": 1} if use_gpu else {})
     with contextlib.ExitStack() as stack:
-        group = stack.enter_context(_reserved(bundle, size, placement_timeout))
-        actors = [stack.enter_context(_actor(group, bundle, index)) for index in range(size)]
+        group = stack.enter_context(_placed(bundle, size, placement_timeout))
+        actors = [stack.enter_context(start_actor(_ACTOR, group, bundle, it)) for it in range(size)]
         packed = ray.put(file.getvalue())
         file.close()
-        caller = Caller(os.getcwd(), list(map(os.path.abspath, sys.path)), sys.argv)
-        calls = [actor.run.remote(env, caller, packed) for actor, env in _assign(actors)]
+        caller = Caller.here()
+        calls = [actor.run.remote(env, caller, packed) for actor, env in assign(actors)]
         outcomes = _collect(calls)
     return results(outcomes, definitions)
 
 
-@contextlib.contextmanager
-def _reserved(
+def _placed(
     bundle: dict[str, float], size: int, timeout: float | None
-) -> Iterator[PlacementGroup]:
-    each = " and ".join(f"{amount:g} {name}" for name, amount in bundle.items())
-    request = f"{size} rank{'s' * (size > 1)} with {each} each"
+) -> contextlib.AbstractContextManager[PlacementGroup]:
+    request = f"{size} rank{'s' * (size > 1)} with {amounts(bundle)} each"
     if timeout is None and (room := _room(bundle)) < size:
         raise BackendError(
             f"Ray's nodes have room for {room} of {request}. Ask for less, or add nodes. To wait "
             "for an autoscaler, pass placement_timeout."
         )
     seconds = timeout or _PLACEMENT_SECONDS
-    group = placement_group([dict(bundle) for _ in range(size)], strategy="PACK")
+
+    def too_late(left: str) -> Exception:
+        return BackendError(
+            f"Ray did not place {request} within {seconds:g} s; {left} are free. See "
+            "`ray status` for what holds the rest, or raise placement_timeout."
+        )
+
+    return reserve([dict(bundle) for _ in range(size)], "PACK", seconds, too_late)
+
+
+def amounts(bundle: dict[str, float]) -> str:
+    return " and ".join(f"{amount:g} {name}" for name, amount in bundle.items())
+
+
+@contextlib.contextmanager
+def reserve(
+    bundles: list[dict[str, float]],
+    strategy: str,
+    seconds: float,
+    too_late: Callable[[str], Exception],
+) -> Iterator[PlacementGroup]:
+    """`too_late` makes the error, given what is free."""
+    group = placement_group(bundles, strategy=strategy)
     try:
         deadline = time.monotonic() + seconds
         # In steps, since this wait does not see Ctrl-C.
         while not group.wait(1):
             if time.monotonic() > deadline:
                 free = ray.available_resources()
-                left = " and ".join(f"{free.get(name, 0):g} {name}" for name in bundle)
-                raise BackendError(
-                    f"Ray did not place {request} within {seconds:g} s; {left} are free. See "
-                    "`ray status` for what holds the rest, or raise placement_timeout."
-                )
+                raise too_late(amounts({name: free.get(name, 0) for name in bundles[0]}))
         yield group
     finally:
         remove_placement_group(group)
@@ -104,8 +119,11 @@ def _room(bundle: dict[str, float]) -> int:
 
 
 @contextlib.contextmanager
-def _actor(group: PlacementGroup, bundle: dict[str, float], index: int) -> Iterator[Any]:
-    actor = _ACTOR.options(
+def start_actor(
+    kind: Any, group: PlacementGroup, bundle: dict[str, float], index: int
+) -> Iterator[Any]:
+    """`index` is that of the group's bundle, or -1 for any."""
+    actor = kind.options(
         num_cpus=bundle["CPU"],
         num_gpus=bundle.get("GPU", 0),
         max_restarts=0,
@@ -117,7 +135,7 @@ def _actor(group: PlacementGroup, bundle: dict[str, float], index: int) -> Itera
         ray.kill(actor)
 
 
-def _assign(actors: list[Any]) -> list[tuple[Any, dict[str, str]]]:
+def assign(actors: list[Any]) -> list[tuple[Any, dict[str, str]]]:
     """The actors in rank order, each with its variables. A node's ranks are consecutive."""
     try:
         places: list[Place] = ray.get([actor.place.remote() for actor in actors])

@@ -27,6 +27,10 @@ class Caller(NamedTuple):
     path: list[str]
     argv: list[str]
 
+    @classmethod
+    def here(cls) -> "Caller":
+        return cls(os.getcwd(), list(map(os.path.abspath, sys.path)), sys.argv)
+
 
 class Rank:
     def place(self) -> Place:
@@ -45,12 +49,15 @@ class Rank:
                 return int(self._reservation.getsockname()[1])
         raise BackendError(f"no port of ALCOLL_PORTS={first}-{last} is free for rank 0. Widen it.")
 
-    def run(self, env: dict[str, str], caller: Caller, packed: bytes) -> Outcome:
+    def prepare(self, env: dict[str, str], caller: Caller) -> None:
         # srun often starts Ray's nodes. Its word on those is not one on these ranks.
         for name in os.environ.keys() - forwarding.outside_a_step(forwarding.inherited()).keys():
             del os.environ[name]
         os.environ.update(env)
         _imitate(caller)
+
+    def run(self, env: dict[str, str], caller: Caller, packed: bytes) -> Outcome:
+        self.prepare(env, caller)
         outcome = task.run(
             int(env["RANK"]), io.BytesIO(packed), ray.cloudpickle.Pickler, leaves=True
         )
