@@ -5,6 +5,7 @@ Each of its two nodes has 2 CPUs and, as far as Ray knows, 2 GPUs.
 
 import contextlib
 import os
+import runpy
 import signal
 import socket
 import sys
@@ -124,9 +125,10 @@ def check_that_nothing_is_left():
 if __name__ == "__main__":
     ray.init("auto")
     until(lambda: ray.cluster_resources().get("CPU") == 4)
+    cases = runpy.run_path(Path(__file__).parents[1] / "horovod/starting/ray_cases.py") | globals()
     for name in map(str.strip, sys.stdin):
         try:
-            globals()[name]()
+            cases[name]()
             check_that_nothing_is_left()
         except BaseException:
             post(name, traceback.format_exc())

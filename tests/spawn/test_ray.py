@@ -64,7 +64,12 @@ def driver(tmp_path_factory):
 @needs("ray")
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "case", ["two_nodes_with_gpus", "an_exception", "a_killed_rank", "ctrl_c", "too_much"]
+    "case",
+    [
+        *["two_nodes_with_gpus", "an_exception", "a_killed_rank", "ctrl_c", "too_much"],
+        # Horovod's RayExecutor, here so that one cluster serves all.
+        *["executor_on_hosts", "executor_that_fails", "executor_in_a_placement_group"],
+    ],
 )
 def test_on_a_cluster(driver, case):
     process, folder = driver
