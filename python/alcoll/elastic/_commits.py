@@ -24,7 +24,7 @@ from alcoll.elastic._sampler import Sampler
 from alcoll.elastic._snapshot import Path, Snapshot, show
 
 # The number of a snapshot that is not the job's state, such as a newcomer's own.
-_INVALID = -1
+INVALID = -1
 
 
 class _News(enum.IntEnum):
@@ -44,50 +44,29 @@ class WorldChange(BaseException):
         self.retires = retires
 
 
-class Commits:
-    def __init__(self, things: Parts) -> None:
-        self._things = things
-        self._snapshot: Snapshot | None = None
-        self.number = _INVALID
-        # Set under `run`: the things that a newcomer has too, since they were there at the start.
-        self._fixed: dict[Path, str] | None = None
-        self._devices: set[Any] = set()
-        self._samplers: dict[Path, Sampler] = {}
-        self._save(_INVALID if _native.is_newcomer() else 0)
+class Agreement:
+    """The collectives round a commit, whatever it saves."""
 
-    @property
-    def is_running(self) -> bool:
-        return self._fixed is not None
+    def __init__(self) -> None:
+        self.number = INVALID
+        self.is_running = False
+        # Those that hold what is saved.
+        self.devices: set[Any] = set()
 
-    def start(self) -> None:
-        # A process that was admitted with an earlier State is a member like any other.
-        self._save(self.number if _native.is_newcomer() else max(self.number, 0))
-        self._fixed = self._whole().fixed
-
-    def stop(self) -> None:
-        self._fixed = None
-
-    def commit(self) -> None:
-        samplers = {(name,): x for name, x in self._things.items() if isinstance(x, Sampler)}
-        samplers = self._samplers | samplers
-        progress = {show(path): sampler._progress() for path, sampler in samplers.items()}
-        change, reports = self._arrive("commit", progress)
-        for path, sampler in samplers.items():
-            sampler._settle(reports[show(path)])
-        self._save(self.number + 1)
-        _native.barrier()
-        if change is not None:
-            raise WorldChange(retires=change)
+    @staticmethod
+    def has_newcomers(news: list[int]) -> bool:
+        """`news` is what `arrive` reports under its label."""
+        return any(each & _News.NEWCOMERS for each in news)
 
     def look_for_changes(self) -> None:
         """Collective. For ranks that wait at a commit."""
-        if (change := self._arrive("waiting for ranks", {})[0]) is not None:
+        if (change := self.arrive("waiting for ranks", {})[0]) is not None:
             raise WorldChange(retires=change)
 
     def meet(self, label: str) -> None:
-        self._arrive(label, {})
+        self.arrive(label, {})
 
-    def _arrive(self, label: str, notes: dict[str, int]) -> tuple[bool | None, dict[str, Any]]:
+    def arrive(self, label: str, notes: dict[str, int]) -> tuple[bool | None, dict[str, Any]]:
         """Gives whether this rank retires if the world is to change, and all ranks' notes."""
         are_waiting, retires = _native.elastic_news() if self.is_running else (False, False)
         ours = _News.NEWCOMERS * are_waiting | (_News.RETIRING if retires else _News.STAYING)
@@ -95,7 +74,7 @@ class Commits:
         while True:
             # A device may be stuck on a lost rank, and then computes garbage. A wait for it would
             # hide the loss, which this call shows.
-            is_busy = _torch.is_busy(self._devices)
+            is_busy = _torch.is_busy(self.devices)
             reports = _native.allgather({label: ours | _News.BUSY * is_busy, **notes})
             if not all(type(each) is int for each in reports[label]):
                 raise TypeError("a commit cannot be traced. Call it outside the compiled function.")
@@ -108,6 +87,37 @@ class Commits:
         if news & _News.NEWCOMERS:
             return False, reports
         return retires if news & _News.RETIRING and news & _News.STAYING else None, reports
+
+
+class Commits(Agreement):
+    def __init__(self, things: Parts) -> None:
+        super().__init__()
+        self._things = things
+        self._snapshot: Snapshot | None = None
+        # Set under `run`: the things that a newcomer has too, since they were there at the start.
+        self._fixed: dict[Path, str] | None = None
+        self._samplers: dict[Path, Sampler] = {}
+        self._save(INVALID if _native.is_newcomer() else 0)
+
+    def start(self) -> None:
+        # A process that was admitted with an earlier State is a member like any other.
+        self._save(self.number if _native.is_newcomer() else max(self.number, 0))
+        self._fixed, self.is_running = self._whole().fixed, True
+
+    def stop(self) -> None:
+        self._fixed, self.is_running = None, False
+
+    def commit(self) -> None:
+        samplers = {(name,): x for name, x in self._things.items() if isinstance(x, Sampler)}
+        samplers = self._samplers | samplers
+        progress = {show(path): sampler._progress() for path, sampler in samplers.items()}
+        change, reports = self.arrive("commit", progress)
+        for path, sampler in samplers.items():
+            sampler._settle(reports[show(path)])
+        self._save(self.number + 1)
+        _native.barrier()
+        if change is not None:
+            raise WorldChange(retires=change)
 
     def save(self) -> None:
         """Replaces this rank's snapshot by the present values."""
@@ -126,13 +136,13 @@ class Commits:
             raise
 
     def _overwrite(self, snapshot: Snapshot, number: int) -> None:
-        self.number, self._snapshot = _INVALID, None
+        self.number, self._snapshot = INVALID, None
         snapshot.fill()
         self._keep(snapshot, number)
 
     def _keep(self, snapshot: Snapshot, number: int) -> None:
         self._snapshot, self.number = snapshot, number
-        self._devices, self._samplers = snapshot.devices, snapshot.find(Sampler)
+        self.devices, self._samplers = snapshot.devices, snapshot.find(Sampler)
 
     def _whole(self) -> Snapshot:
         if self._snapshot is None:
@@ -150,23 +160,27 @@ class Commits:
         rank, size = _native.rank(), _native.size()
         best = _native.allreduce({"sync": self.number * size + size - 1 - rank}, "max")["sync"]
         number, root = best // size, size - 1 - best % size
-        if number == _INVALID:
-            raise _native.Error(
-                "all ranks that had the training state were lost before a newcomer got it. Start "
-                "the job again from a checkpoint."
-            )
+        if number == INVALID:
+            raise state_is_lost()
         if rank == root:
             snapshot = self._whole()
             snapshot.send()
         else:
-            snapshot = Snapshot.receive(root, self._things, self._devices)
+            snapshot = Snapshot.receive(root, self._things, self.devices)
         # On a device, the broadcast may yet fail.
-        self._devices = snapshot.devices
+        self.devices = snapshot.devices
         self.meet("sync")
         # This outranks the snapshots of ranks on which the sync fails.
         self._keep(snapshot, number + 1)
         self.restore()
         _native.barrier()
+
+
+def state_is_lost() -> Exception:
+    return _native.Error(
+        "all ranks that had the training state were lost before a newcomer got it. Start the job "
+        "again from a checkpoint."
+    )
 
 
 def _refuse_late(fixed: dict[Path, str], first: dict[Path, str]) -> None:

@@ -8,6 +8,7 @@ from alcoll._native import CollectiveTimeout, DeadlockError, Error, PeerError
 _FRAMEWORKS = ("tensorflow", "keras", "jax", "jaxlib", "torch")
 # Graphs and futures keep only an error's text, in which its name leads the message.
 _LOSS = re.compile(r"\b(?:PeerError|CollectiveTimeout): ")
+_FAULT = re.compile(r"\b(?:MismatchError|DeadlockError|BackendError): ")
 # Some releases of JAX raise ValueError for a failed computation, with XLA's status first.
 _XLA_STATUS = re.compile(r"[A-Z_]{4,}: ")
 
@@ -27,6 +28,13 @@ def is_loss(error: Exception) -> bool:
     else:
         is_wrapper = kind.__module__.partition(".")[0] in _FRAMEWORKS
     return is_wrapper and bool(_LOSS.search(text))
+
+
+def is_fault(error: BaseException) -> bool:
+    """Whether it is one of alcoll's other errors, which no regroup cures."""
+    if isinstance(error, Error):
+        return not is_loss(error)
+    return bool(_FAULT.search(str(error))) and not _LOSS.search(str(error))
 
 
 def release(error: BaseException | None) -> None:

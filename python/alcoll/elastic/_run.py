@@ -9,15 +9,13 @@ from typing import Concatenate, Generic, ParamSpec, TypeVar
 
 from alcoll import _native, _regroup
 from alcoll.elastic import _errors
-from alcoll.elastic._commits import WorldChange
+from alcoll.elastic._commits import Agreement, WorldChange
 from alcoll.elastic._state import State
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 _S = TypeVar("_S", bound=State)
 
-# So many regroups in a row that change nothing show a fault of the program's.
-_FUTILE = 3
 _POLL_SECONDS = 0.02
 
 # Numbers this process's calls of such functions. Ranks go on together only in the same one.
@@ -47,23 +45,36 @@ def run(function: Callable[Concatenate[_S, _P], _R]) -> Callable[Concatenate[_S,
             return call()
         state._commits.start()
         try:
-            with _regroup.expected():
-                return _Run(state, call).loop()
+            return _StateRun(state, call).loop()
         finally:
             state._commits.stop()
 
     return elastic  # type: ignore[return-value]
 
 
-class _Run(Generic[_R]):
-    def __init__(self, state: State, call: Callable[[], _R]) -> None:
-        self._state, self._commits, self._call = state, state._commits, call
+class Run(Generic[_R]):
+    """One call of such a function. A subclass knows the state."""
+
+    # So many regroups in a row that change nothing show a fault of the program's.
+    _futile_limit = 3
+    _name = "alcoll.elastic.run"
+
+    def __init__(self, commits: Agreement, call: Callable[[], _R]) -> None:
+        self._commits, self._call = commits, call
         self._number, self._is_new_world = next(_numbers), False
         # What the function has returned here, and whether it is known to have done so on all ranks.
         self._results: list[_R] = []
         self._is_finished = False
         self._futile, self._last_number = 0, 0
 
+    def _resume(self, is_reset: bool) -> None:
+        """Collective. Gives all ranks one state, and calls `_await_ranks` and the callbacks."""
+        raise NotImplementedError
+
+    def _is_loss(self, error: Exception) -> bool:
+        return _errors.is_loss(error)
+
+    @_regroup.expected()
     def loop(self) -> _R:
         if _native.is_newcomer():
             self._regroup(None)
@@ -76,7 +87,7 @@ class _Run(Generic[_R]):
                 _errors.release(change)
                 retires, loss = change.retires, None
             except Exception as error:
-                if not _errors.is_loss(error):
+                if not self._is_loss(error):
                     raise
                 retires, loss = False, error
             if retires:
@@ -99,9 +110,9 @@ class _Run(Generic[_R]):
         is_futile = not (change.lost or change.joined or has_advanced)
         self._futile = self._futile + 1 if loss and is_futile else 0
         self._last_number = self._commits.number
-        if loss and self._futile >= _FUTILE:
+        if loss and self._futile >= self._futile_limit:
             loss.add_note(
-                f"alcoll.elastic.run gave up: {_FUTILE} regroups in a row found no rank lost, and "
+                f"{self._name} gave up: {self._futile} regroups in a row found no rank lost, and "
                 "training did not advance. Make communicators inside the function, since older "
                 "ones stay failed, and check that all ranks make the same calls."
             )
@@ -114,20 +125,25 @@ class _Run(Generic[_R]):
             return self._catch_up(latest)
         if not has_finished:
             self._results, self._is_finished = [], False
-            self._commits.spread()
-            while _native.size() < _native.min_ranks():
-                self._commits.look_for_changes()
-                time.sleep(_POLL_SECONDS)
-            is_due, _is_callback_due = self._is_new_world or _is_callback_due, False
-            for callback in self._state._reset_callbacks if is_due else ():
-                callback()
+            is_reset, _is_callback_due = self._is_new_world or _is_callback_due, False
+            self._resume(is_reset)
             self._results = [self._call()]
             # A rank on which the function has failed needs the others to go back with it.
-            self._commits.meet("the end of the function under alcoll.elastic.run")
+            self._commits.meet(f"the end of the function under {self._name}")
         self._is_finished = True
         # As in a commit: if this ends anywhere, all ranks know that they need not go back.
         _native.barrier()
         return self._results[0]
+
+    def _await_ranks(self) -> None:
+        while _native.size() < _native.min_ranks():
+            self._commits.look_for_changes()
+            time.sleep(_POLL_SECONDS)
+
+    def _renumber(self, number: int) -> None:
+        """Takes this call for a later one."""
+        global _numbers
+        self._number, _numbers = number, itertools.count(number + 1)
 
     def _compare(self) -> tuple[int, bool]:
         """The latest call that any rank is in, and whether this one has returned on all ranks."""
@@ -144,9 +160,21 @@ class _Run(Generic[_R]):
         global _is_callback_due
         if not self._is_finished:
             raise _native.Error(
-                f"the job is in call {latest} of a function under alcoll.elastic.run, and this "
+                f"the job is in call {latest} of a function under {self._name}, and this "
                 f"newcomer in call {self._number}. In a job that grows, make one such call, and "
                 "keep its phase in the State."
             )
         _is_callback_due = True
         return self._results[0]
+
+
+class _StateRun(Run[_R]):
+    def __init__(self, state: State, call: Callable[[], _R]) -> None:
+        super().__init__(state._commits, call)
+        self._state = state
+
+    def _resume(self, is_reset: bool) -> None:
+        self._state._commits.spread()
+        self._await_ranks()
+        for callback in self._state._reset_callbacks if is_reset else ():
+            callback()
