@@ -8,7 +8,7 @@ from sklearn.datasets import load_digits
 from torch.utils.data import DataLoader, TensorDataset
 
 import alcoll
-import alcoll.torch as hvd
+import alcoll.torch
 
 BATCH, EPOCHS, HELD_OUT = 128, 25, 300
 
@@ -39,7 +39,7 @@ def main() -> None:
     data = TensorDataset(images[rest], labels[rest])
 
     model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.ReLU(), torch.nn.Linear(64, 10))
-    optimizer = hvd.DistributedOptimizer(
+    optimizer = alcoll.torch.DistributedOptimizer(
         torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9), op="sum"
     )
     sampler = alcoll.elastic.Sampler(data, global_batch_size=BATCH)
