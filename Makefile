@@ -47,7 +47,7 @@ WORKERS ?= 3
 PYTEST := $(BIN)/pytest --numprocesses $(WORKERS) --dist loadgroup --no-loadscope-reorder
 
 # With -j these overlap: compilers then fill the time that jobs spend waiting.
-.PHONY: test-rust test-python test-long test-builder test-doubles
+.PHONY: test-rust test-python test-long test-horovod test-builder test-doubles
 test: test-python test-rust
 
 test-rust:
@@ -68,6 +68,10 @@ test-python: .venv/.plugins .venv/.ray test-doubles $(if $(HAS_CONDA),.envs/open
 test-long: .venv/.plugins .venv/.trainers .envs/torch-2.11/.ready test-doubles
 	$(PYTEST) -m long
 	cargo test --locked -p alcoll-control --test sim deadlocks -- --ignored
+
+# Beside real Horovod, and under libraries that were written for it.
+test-horovod: .venv/.alcoll .venv/.test .venv/.frameworks .envs/horovod/.ready .envs/horovod-libraries/.ready
+	DIFFERENTIAL_SEED=$(SEED) $(BIN)/pytest tests/horovod/differential tests/horovod/libraries
 
 quick: .venv/.alcoll .venv/.test
 	$(PYTEST) -m "not slow"
@@ -226,14 +230,21 @@ READY = && touch $@ || { echo "The toolchain in $(@D) did not install."; test -z
 	$(BIN)/uv pip install --quiet --python $(@D)/bin/python \
 		--group test scikit-learn setuptools 'torch==$*.*' $(READY)
 
+# Their tests put this folder before .venv's packages, which are too new for Lightning 1.9.
+.envs/horovod-libraries/.ready: pyproject.toml | $(BIN)/uv
+	rm -rf $(@D)
+	$(INSTALL) --no-deps --target $(@D) --group horovod-libraries
+	touch $@
+
 conda.actionlint := actionlint
 conda.openssh := openssh
 conda.newest-python := python
 # gcc 8 has the libstdc++ of the oldest systems with glibc 2.28.
 conda.manylinux := sysroot_linux-64=2.28 gxx_impl_linux-64=8.5 patchelf
+conda.horovod := 'horovod=0.28.1=cpu*' 'pytorch=2.1.*=cpu*' 'numpy<2' mpich
 conda.aarch64 := rust=1.89 rust-std-aarch64-unknown-linux-gnu=1.89
 
-$(patsubst %,.envs/%/.ready,actionlint openssh newest-python manylinux aarch64): .envs/%/.ready:
+$(patsubst %,.envs/%/.ready,actionlint openssh newest-python manylinux aarch64 horovod): .envs/%/.ready:
 	micromamba create --yes --quiet --prefix "$(CURDIR)/$(@D)" --override-channels -c conda-forge \
 		$(conda.$*)
 	touch $@
