@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import os
 import socket
 import sys
 import threading
@@ -246,6 +247,12 @@ def stop() -> None:
         _native.shutdown()
 
 
+def _forget_in_child() -> None:
+    """The negotiators' threads are gone there. A call then gets alcoll's error for a child."""
+    if job:
+        job.members = {}
+
+
 @atexit.register
 def _at_exit() -> None:
     """Comes before alcoll's own handler. A rank that is failing must not wait for others."""
@@ -253,6 +260,7 @@ def _at_exit() -> None:
         _drain()
 
 
+os.register_at_fork(after_in_child=_forget_in_child)
 _regroup.after_each(
     lambda: _disconnect(PeerError("the ranks have regrouped since this call began"))
 )

@@ -26,13 +26,24 @@ _T = TypeVar("_T")
 
 # How long the thread lets requests gather, so that they can be fused or their program can come.
 _CYCLE_SECONDS = 0.001
-# The same for a device that other communicators use too. NCCL needs one order of launches on all
-# ranks, which only the program's own thread can keep.
-_SHARED_DEVICE_SECONDS = 1.0
+# To wake the thread costs more than a small call, so it looks for work this many times by itself.
+_IDLE_CYCLES = 20
+# How long it leaves a request alone whose device other communicators use too. NCCL needs one order
+# of launches on all ranks, which only the program's own thread can keep.
+_HOLD_SECONDS = 1.0
 _LONGEST_PAUSE_SECONDS = 0.02
 
 # A call that ends so has changed nothing, and has ended with one of them on all ranks.
 _HARMLESS = (MismatchError, TypeError, ValueError)
+
+_REENTERED = (
+    "a collective was called while this thread was inside another, as by a signal handler. "
+    "Set a flag there, and make the call from the main loop."
+)
+
+
+def _key(request: Request) -> object:
+    return request if request.name is None else (request.kind, request.name)
 
 
 class Negotiator:
@@ -52,27 +63,30 @@ class Negotiator:
         # The requests for which this rank has stood in since it joined.
         self.calls_stood_in = 0
 
-        # Held for a round. It guards the next two, which are the same on all ranks.
-        self._turn = threading.Lock()
+        # Held by whoever makes rounds. It guards the next two, which are the same on all ranks.
+        self._turn: Any = threading.RLock()
         self._is_optimistic = self._has_check
         self._stall = Stall(comm)
 
-        # Guards the rest, and is notified when a round ends or a request comes.
-        self._changed = threading.Condition(threading.Lock())
+        # Guards the rest.
+        self._lock = threading.RLock()
         # In the order of submission. Named ones are found by their kind and name.
         self._pending: dict[object, Request] = {}
         self._submissions = self._waiters = 0
-        # When the thread is to take over.
-        self._due = 0.0
-        self._thread: threading.Thread | None = None
+        self._held_until = 0.0
         self._failure: BaseException | None = None
+        self._thread: threading.Thread | None = None
+        self._is_parked = True
+        # For the waiters, when a request is done or the turn is free; for the thread; and for a
+        # pause between rounds, when a request has come.
+        self._progress, self._work, self._news = (threading.Condition(self._lock) for _ in range(3))
 
     def call(self, request: Request) -> list[Any]:
         """Gives the results or raises the error."""
         label = 0 if request.name is None else request.name
         results = self.attempt(_requests.perform_one, self._hosts, label, request)
         if results is None:
-            self.submit(request, is_awaited=True)
+            self._queue(request)
             results = self.wait(request)
         return results or []
 
@@ -81,10 +95,11 @@ class Negotiator:
 
         `call` gets the communicator too. None says that the request must be submitted after all.
         """
-        if not self._turn.acquire(False):
-            return None
+        if self._turn._is_owned():
+            raise Error(_REENTERED)
         try:
-            if self._is_optimistic and not self._pending and self._failure is None:
+            is_ours = self._turn.acquire(False)
+            if is_ours and self._is_optimistic and not self._pending and self._failure is None:
                 return call(self._comm, *arguments)
         except _HARMLESS:
             self._is_optimistic = False
@@ -92,118 +107,139 @@ class Negotiator:
             self.fail(error)
             raise
         finally:
-            self._turn.release()
-            if self._pending or self._waiters:
-                with self._changed:
-                    self._changed.notify_all()
+            self._end_turn()
         return None
 
-    def submit(self, request: Request, is_awaited: bool = False) -> None:
-        key = request if request.name is None else (request.kind, request.name)
+    def submit(self, request: Request) -> None:
+        with self._lock:
+            self._queue(request)
+            if request.stream is not None and self._shares_device():
+                self._held_until = time.monotonic() + _HOLD_SECONDS
+            self._unpark()
+
+    def _queue(self, request: Request) -> None:
         request.framework.note_stream(request)
-        with self._changed:
+        with self._lock:
             if self._failure:
                 raise self._ended()
-            if key in self._pending:
+            if self._pending.setdefault(_key(request), request) is not request:
                 raise ValueError(
                     f"a {request.kind} with the same name as another, {request.name!r}, is still "
                     "in progress. Synchronize that one first, or use another name."
                 )
-            if not self._pending:
-                is_shared = request.stream is not None and self._shares_device()
-                delay = _SHARED_DEVICE_SECONDS if is_shared else _CYCLE_SECONDS
-                self._due = time.monotonic() + delay
-            # The thread sleeps until it is due, and a driver only after a round that did nothing.
-            if not self._pending or self._stall.has_begun:
-                self._changed.notify_all()
-            self._pending[key] = request
             self._submissions += 1
-            if self._thread is None and self._allows_thread and not is_awaited:
-                self._thread = threading.Thread(
-                    target=self._serve, name="alcoll-names", daemon=True
-                )
-                self._thread.start()
+            if self._stall.has_begun:
+                self._news.notify()
 
     def poll(self, request: Request) -> bool:
-        if not request.is_done:
-            self.wait(request, 0)
+        # With no wait at all, a loop that polls would keep the GIL from the thread.
+        self._settle(request, 1e-5)
         return request.is_done
 
     def wait(self, request: Request, timeout: float | None = None) -> list[Any] | None:
         """Gives the results or raises the error. None if `timeout` seconds have passed."""
-        if timeout is not None and self._allows_thread:
-            self._watch(request, timeout)
-        elif timeout is not None:
-            # A round may take longer, but nobody else would make one.
-            if self._take_turn(request):
-                self._drive(is_awaited=False)
-        else:
-            while self._take_turn(request):
-                self._drive(is_awaited=True)
+        self._settle(request, timeout)
+        if not request.is_done:
+            return None
         if request.error is not None:
             raise request.error
-        return request.results if request.is_done else None
+        return request.results
 
-    def _watch(self, request: Request, timeout: float) -> None:
-        with self._changed:
-            if self._due:
-                self._due = 0.0
-                self._changed.notify_all()
-            if not self._changed.wait_for(lambda: request.is_done, timeout) and not timeout:
-                # A loop that polls would keep the GIL from the thread.
-                self._changed.wait(1e-5)
+    def _settle(self, request: Request, timeout: float | None) -> None:
+        if request.is_done:
+            return
+        if self._turn._is_owned():
+            raise Error(_REENTERED)
+        self._held_until = 0.0
+        if timeout is not None and self._allows_thread:
+            with self._lock:
+                self._unpark()
+                self._work.notify()
+                self._progress.wait_for(lambda: request.is_done, timeout)
+            return
+        try:
+            self._await_turn(request)
+            while not request.is_done:
+                self._make_round(is_awaited=timeout is None)
+                # The round may have taken longer, but nobody else would have made it.
+                if timeout is not None:
+                    break
+        finally:
+            self._end_turn()
 
-    def _take_turn(self, request: Request) -> bool:
-        """False once the request is done."""
-        with self._changed:
+    def _await_turn(self, request: Request) -> None:
+        """Or the end of the request."""
+        with self._lock:
             self._waiters += 1
             try:
-                while not request.is_done:
-                    if self._turn.acquire(False):
-                        return True
-                    wait_for_thread(self._changed)
-                return False
+                while not (request.is_done or self._turn.acquire(False)):
+                    wait_for_thread(self._progress)
             finally:
                 self._waiters -= 1
 
-    def _serve(self) -> None:
-        while True:
-            with self._changed:
-                if self._failure:
-                    return
-                if self._pending and (delay := self._due - time.monotonic()) > 0:
-                    self._changed.wait(delay)
-                    continue
-                if not (self._pending and self._turn.acquire(False)):
-                    wait_for_thread(self._changed)
-                    continue
-            self._drive(is_awaited=True)
+    def _end_turn(self) -> None:
+        if self._turn._is_owned():
+            self._turn.release()
+        if self._pending:
+            with self._lock:
+                if self._waiters:
+                    self._progress.notify_all()
+                elif self._pending:
+                    self._unpark()
 
-    def _drive(self, is_awaited: bool) -> None:
-        """Makes a round, and gives up the turn."""
+    def _unpark(self) -> None:
+        if not (self._is_parked and self._allows_thread):
+            return
+        self._is_parked = False
+        self._work.notify()
+        if self._thread is None:
+            self._thread = threading.Thread(target=self._serve, name="alcoll-names", daemon=True)
+            self._thread.start()
+
+    def _serve(self) -> None:
+        idle = 0
+        while self._failure is None:
+            with self._lock:
+                self._work.wait(_CYCLE_SECONDS)
+                if not (self._pending and self._turn.acquire(False)):
+                    idle += 1
+                    self._is_parked = idle > _IDLE_CYCLES and self._failure is None
+                    while self._is_parked:
+                        idle = 0
+                        wait_for_thread(self._work)
+                    continue
+            idle = 0
+            while self._make_round(is_awaited=True):
+                pass
+            self._end_turn()
+
+    def _make_round(self, is_awaited: bool) -> bool:
+        """False if there is nothing to do."""
         try:
-            with self._changed:
+            with self._lock:
                 pending, submissions = self._labelled(), self._submissions
             if not pending:
-                return
+                return False
             if self._is_optimistic:
                 self._is_optimistic = self._try_first(pending)
             elif not self._negotiate(pending, submissions, is_awaited):
                 self._pause(submissions)
         except BaseException as error:
             self.fail(error)
-            if not isinstance(error, Exception):
+            # An error of alcoll's reaches the program through the requests.
+            if not isinstance(error, Error) and threading.current_thread() is not self._thread:
                 raise
-        finally:
-            self._turn.release()
-            with self._changed:
-                self._changed.notify_all()
+        return True
 
     def _labelled(self) -> dict[Key, Request]:
         """All ranks have finished the same unnamed requests, so the rest pair by their places."""
+        is_thread = threading.current_thread() is self._thread
+        is_held = is_thread and time.monotonic() < self._held_until
         labelled: dict[Key, Request] = {}
         unnamed = 0
         for request in self._pending.values():
+            if is_held and request.stream is not None:
+                break
             if request.name is None:
                 labelled[unnamed], unnamed = request, unnamed + 1
             else:
@@ -265,24 +301,24 @@ class Negotiator:
         self._finish(requests)
 
     def _finish(self, requests: list[Request], error: BaseException | None = None) -> None:
-        with self._changed:
+        with self._lock:
             for request in requests:
-                key = request if request.name is None else (request.kind, request.name)
-                if self._pending.pop(key, None) is request:
+                # A stand-in is not pending.
+                if self._pending.get(key := _key(request)) is request:
+                    del self._pending[key]
                     request.error, request.is_done = error, True
-            self._changed.notify_all()
+            self._progress.notify_all()
 
     def _pause(self, submissions: int) -> None:
         """All ranks have requests, and none is ready. One with news waits for the others' pause."""
-        with self._changed:
+        with self._lock:
             seconds = min(self._stall.seconds() / 8, _LONGEST_PAUSE_SECONDS)
-            self._changed.wait_for(lambda: self._submissions != submissions, seconds)
+            self._news.wait_for(lambda: self._submissions != submissions, seconds)
 
     def drain(self) -> None:
         """Sees the pending requests through, since other ranks may be waiting for theirs."""
         for request in list(self._pending.values()):
-            while self._take_turn(request):
-                self._drive(is_awaited=True)
+            self._settle(request, None)
 
     def fail(self, error: BaseException) -> None:
         """Ends all requests, now and later."""
@@ -290,12 +326,14 @@ class Negotiator:
             # A round is half done, and the other ranks are in the rest of it.
             _native.Groups.abort(self._comm)
             error = Error(f"an earlier collective was ended by {error!r}")
-        with self._changed:
+        with self._lock:
             self._failure = self._failure or error
             for request in self._pending.values():
                 request.error, request.is_done = self._ended(), True
             self._pending.clear()
-            self._changed.notify_all()
+            self._is_parked = False
+            self._progress.notify_all()
+            self._work.notify()
 
     def close(self, reason: Error) -> None:
         self.fail(reason)

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from faults.job import KILLED
 from faults.rank import kill, raises
+from launch.steps import post, wait_for
 
 import alcoll
 
@@ -80,6 +81,30 @@ def test_ctrl_c_while_the_names_differ(ranks):
             threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
         with raises(alcoll.Error if rank else KeyboardInterrupt):
             names.call(ones(f"of {rank}"))
+
+    ranks.run(2, main)
+
+
+def test_a_call_from_a_signal_handler_or_a_forked_child_raises(ranks):
+    def main(rank):
+        names = negotiator()
+
+        def handler(*_):
+            with raises(alcoll.Error, "signal handler"):
+                names.call(ones("handler"))
+            if (child := os.fork()) == 0:
+                with raises(alcoll.Error):
+                    negotiator().call(ones("child"))
+                os._exit(7)
+            assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
+            post("handled")
+
+        if rank == 0:
+            signal.signal(signal.SIGALRM, handler)
+            signal.setitimer(signal.ITIMER_REAL, 0.5)
+        else:
+            wait_for("handled")
+        assert names.call(ones("main"))[0] == 2
 
     ranks.run(2, main)
 

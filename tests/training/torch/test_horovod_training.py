@@ -126,6 +126,18 @@ def test_adasum_combines_the_ranks_steps(comm):
 
 
 @on_three_ranks
+def test_sparse_adam_gets_sparse_gradients(comm):
+    rank = start()
+    table = torch.nn.Embedding.from_pretrained(torch.zeros(4, 1), freeze=False, sparse=True)
+    optimizer = torch.optim.SparseAdam(table.parameters(), lr=1)
+    optimizer = hvd.DistributedOptimizer(optimizer, sparse_as_dense=True, op=hvd.Sum)
+    table(torch.tensor([rank])).sum().backward()
+    optimizer.step()
+    close(table.weight.flatten().tolist(), [-1.0, -1.0, -1.0, 0.0], "the rows", 1e-5)
+    equal((optimizer.op, optimizer.sparse_as_dense), (hvd.Sum, True), "the attributes")
+
+
+@on_three_ranks
 def test_bad_arguments(comm):
     start()
     net = model(0)

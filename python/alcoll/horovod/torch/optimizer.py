@@ -90,20 +90,41 @@ def DistributedOptimizer(
     _check_groups((num_groups or None) if groups is None else groups)
     arguments = optimizer, named_parameters, compression, backward_passes_per_step
     if how == "adasum" and job.size() > 1:
-        return _with_adasum(*arguments, process_set)
-    if job.rank() not in job.ranks_of(process_set.process_set_id):
+        result = _with_adasum(*arguments, process_set)
+    elif job.rank() in job.ranks_of(process_set.process_set_id):
+        how = "avg" if how == "adasum" else how
+        result = _with_reducer(*arguments, process_set, how, sparse_as_dense)
+    else:
         check_arguments(*arguments)
-        outsider = put_in_front(_Outsider, optimizer)
-        outsider.set_backward_passes_per_step(backward_passes_per_step)
-        return outsider
+        result = put_in_front(_Outsider, optimizer)
+        result.set_backward_passes_per_step(backward_passes_per_step)
+    vars(result).update(
+        op=op,
+        gradient_predivide_factor=gradient_predivide_factor,
+        sparse_as_dense=sparse_as_dense,
+        process_set=process_set,
+    )
+    return result
+
+
+def _with_reducer(
+    optimizer: Optimizer,
+    named_parameters: Iterable[tuple[str, Tensor]] | None,
+    compression: Any,
+    passes: int,
+    process_set: ProcessSet,
+    op: str,
+    sparse_as_dense: bool,
+) -> Optimizer:
     # Only the world's follows a regroup.
-    is_world = process_set.process_set_id == 0 and not job.subset
+    is_world = process_set.process_set_id == 0 and not _job.current().subset
     comm = None if is_world else _calls.member_of(process_set).comm
-    how = "avg" if how == "adasum" else how
-    result = distribute(_DistributedOptimizer, *arguments, how, sparse_as_dense, comm)
+    takes_dense = not isinstance(optimizer, torch.optim.SparseAdam)
+    arguments = named_parameters, compression, passes, op, sparse_as_dense and takes_dense, comm
+    result = distribute(_DistributedOptimizer, optimizer, *arguments)
     result._alcoll_reducer.errors = _job.internal_errors
     # Weight decay and momentum then move an unused parameter, as they do in Horovod.
-    result._alcoll_reducer.fills_unused = not isinstance(optimizer, torch.optim.SparseAdam)
+    result._alcoll_reducer.fills_unused = takes_dense
     result.register_step_pre_hook(_warn_of_second_reduction)
     return result
 
