@@ -1,8 +1,9 @@
 """Time `horovod.torch` on alcoll in turns with Horovod 0.28.1 over MPICH, and print Markdown.
 
-Horovod runs twice: with its defaults, and with no pause between its cycles. A ratio is the median,
-over the rounds, of its time divided by alcoll's. Its background thread never sleeps for long, so
-each job is suspended between its turns. `make .envs/horovod/.ready` installs it.
+Horovod runs with its defaults, and tuned: each row has the faster of cycles of 0 and 0.1 ms. A
+ratio is the median, over the rounds, of its time divided by alcoll's. Its background thread never
+sleeps for long, so each job is suspended between its turns. `make .envs/horovod/.ready` installs
+it.
 
 The two sides have different releases of torch, so each step is also timed with no communication.
 The exit status is 1 if a job fails or a result is wrong. A missed target does not change it.
@@ -26,16 +27,17 @@ from alcoll._cli.options import byte_sizes, rank_count, show_size
 
 _RANK = Path(__file__).resolve().with_name("horovod_rank.py")
 _TURN = 0.1
+_TUNED = {
+    "HOROVOD_STALL_CHECK_DISABLE": "1",
+    # These save it the page faults of its temporaries.
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": str(1 << 34),
+}
 _SETTINGS = {
     "alcoll": {},
     "Horovod": {},
-    "tuned": {
-        "HOROVOD_CYCLE_TIME": "0",
-        "HOROVOD_STALL_CHECK_DISABLE": "1",
-        # These save it the page faults of its temporaries.
-        "MALLOC_MMAP_MAX_": "0",
-        "MALLOC_TRIM_THRESHOLD_": str(1 << 34),
-    },
+    # With no pause its thread takes a core, which pays only if one is free.
+    **{f"Horovod, {ms} ms": _TUNED | {"HOROVOD_CYCLE_TIME": ms} for ms in ("0", "0.1")},
 }
 
 
@@ -133,6 +135,7 @@ def _ratio(ours: list[float], theirs: list[float]) -> float:
 
 
 def _row(case: _Case, times: list[list[float]]) -> str:
+    times = [*times[:2], min(times[2:], key=statistics.median)]
     ratios = list(map(functools.partial(_ratio, times[0]), times[1:]))
     target = case.target
     verdict = f"{target:g}x, {'met' if ratios[0] >= target else 'MISSED'}" if target else ""
@@ -146,7 +149,7 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     with contextlib.ExitStack() as closing:
         contenders = [_Contender(name, args.ranks, closing) for name in _SETTINGS]
-        ours, theirs, _ = (each.version for each in contenders)
+        ours, theirs, *_ = (each.version for each in contenders)
         print(f"{args.ranks} ranks, one thread each. alcoll has {ours}, and Horovod {theirs}.\n")
         print("| | alcoll, µs | Horovod, µs | tuned, µs | ratio | to tuned | target |")
         print("|---|--:|--:|--:|--:|--:|---|")

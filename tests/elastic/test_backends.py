@@ -64,19 +64,29 @@ def test_a_new_default_group_after_the_host_of_the_store_is_lost(cluster):  # no
     ("backend", "waits"),
     [("double-nccl", False), ("double-nccl", True), ("double-host-transfer", False)],
 )
-def test_on_cuda_no_commit_holds_what_a_failed_call_has_left(ranks, backend, waits):
+@pytest.mark.parametrize("api", ["alcoll", "horovod"])
+def test_on_cuda_no_commit_holds_what_a_failed_call_has_left(ranks, backend, waits, api):
     def main(rank):
         import torch
-        from elastic.torch_cases import DATA, close, hvd, network, values
+        from elastic.torch_cases import DATA, close, network, values
+
+        import alcoll.torch
+        import horovod.torch as hvd
 
         gpu = join(backend)
+        distribute, elastic = alcoll.torch.DistributedOptimizer, alcoll.elastic
+        new_state = elastic.State
+        if api == "horovod":
+            hvd.init()
+            distribute, elastic = hvd.DistributedOptimizer, hvd.elastic
+            new_state = elastic.TorchState
         model, twin = network(rank).cuda(), network(0)
         optimizer, plain = (torch.optim.SGD(m.parameters(), 0.1, 0.9) for m in (model, twin))
-        hvd.DistributedOptimizer(optimizer)
+        distribute(optimizer)
         x = DATA[:12][0]
         on_gpu, starts = x.cuda(), []
 
-        @alcoll.elastic.run
+        @elastic.run
         def train(state):
             starts.append(state.step)
             while state.step < 4:
@@ -97,7 +107,7 @@ def test_on_cuda_no_commit_holds_what_a_failed_call_has_left(ranks, backend, wai
                     assert not is_doomed, "the function has read garbage"
                 state.commit()
 
-        train(alcoll.elastic.State(model=model, optimizer=optimizer, step=0))
+        train(new_state(model=model, optimizer=optimizer, step=0))
         for _ in range(4):
             plain.zero_grad()
             twin(x).square().mean().backward()

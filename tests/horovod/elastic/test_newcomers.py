@@ -132,6 +132,20 @@ def test_a_check_lets_ranks_retire_and_join_with_no_step_done_again(jobs, launch
 
 
 @pytest.mark.slow
+@needs("torch")
+def test_training_that_loses_a_slot_with_a_call_in_flight(jobs, launch):
+    def main(_):
+        import torch_jobs
+
+        torch_jobs.retiring()
+
+    (jobs.folder / "hosts").write_text("localhost:2\n")
+    assert launch(main, "--discover", "cat hosts") == [1] and "Error" not in launch.output
+    endings = sorted(path.read_text() for path in jobs.folder.glob("ended*"))
+    assert endings == ["None", "SystemExit(0)"]
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("module", "case"),
     [

@@ -12,7 +12,7 @@ def test_in_forked_jobs(ranks):
     def main(_):
         import torch_jobs
 
-        for case in ("sync_and_restore", "handlers", "samplers", "losses"):
+        for case in ("sync_and_restore", "handlers", "samplers", "losses", "sets_and_joins"):
             getattr(torch_jobs, case)()
 
     ranks.run(1, main, ENV, timeout=280)

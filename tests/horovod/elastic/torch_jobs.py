@@ -1,6 +1,8 @@
 """Jobs that use `hvd.elastic` for torch as Horovod's docs teach."""
 
 import itertools
+import os
+import sys
 
 import torch
 
@@ -8,6 +10,8 @@ import torch
 import torch._dynamo
 from elastic.forks import agreed, die, job, meet
 from elastic.hazards import await_size, once
+from faults.rank import raises
+from launch.steps import post
 from torch.utils.data import DataLoader
 
 import horovod.torch as hvd
@@ -49,6 +53,8 @@ def train_by_batches(hazard, **options):
     hvd.init()
     model, optimizer = network(seed=hvd.rank())
     optimizer = hvd.DistributedOptimizer(optimizer, model.named_parameters(), **options)
+    hvd.broadcast_parameters(model.state_dict(), root_rank=0)
+    hvd.broadcast_optimizer_state(optimizer, root_rank=0)
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
     state = hvd.elastic.TorchState(model, optimizer, scheduler=scheduler, epoch=0, batch=0)
 
@@ -95,8 +101,56 @@ def losses():
     for victim, where in [*zip(itertools.cycle([0, 2]), places), (None, "backward")]:
         lost = [] if victim is None else [victim]
         torch.testing.assert_close(agreed(job(3, rank_main, victim, where, {}), lost), expected)
-    for size, options in [(3, {"compression": hvd.Compression.fp16})]:
+    for size, options in [(2, {"op": hvd.Adasum}), (3, {"compression": hvd.Compression.fp16})]:
         assert agreed(job(size, rank_main, 0, "backward", options), [0]) != values(network(0)[0])
+
+
+def sets_and_joins():
+    """Rank 0 is lost while one rank has joined, and another waits in SyncBatchNorm."""
+
+    def rank_main(rank):
+        low, high = hvd.ProcessSet([0, 1]), hvd.ProcessSet([1, 2])
+        hvd.init(process_sets=[low, high])
+        model = torch.nn.Sequential(torch.nn.Linear(4, 2), hvd.SyncBatchNorm(2)).double()
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        optimizer = hvd.DistributedOptimizer(optimizer, model.named_parameters())
+        meet("started")
+
+        @hvd.elastic.run
+        def train(state):
+            for step in range([3, 1, 3][rank]):
+                (rank, step) == (0, 2) and die()
+                optimizer.zero_grad()
+                loss_of(model, DATA[step]).backward()
+                optimizer.step()
+            return hvd.join()
+
+        assert train(hvd.elastic.TorchState(model, optimizer)) == 1
+        with raises(ValueError, "process set"):
+            hvd.allreduce(torch.ones(1), process_set=high)
+        return hvd.allgather(torch.tensor([rank]), process_set=low).tolist(), values(model)
+
+    assert agreed(job(3, rank_main), [0])[0] == [1, 2]
+
+
+def retiring():
+    """With a call in flight, and a program that shuts down whatever happens."""
+    hvd.init()
+
+    @hvd.elastic.run
+    def train(state):
+        hvd.rank() or post("hosts", "localhost:1\n")
+        while hvd.size() > 1:
+            handle = hvd.allreduce_async(torch.ones(1), name="early") if hvd.rank() else None
+            state.check_host_updates()
+            hvd.synchronize(handle or hvd.allreduce_async(torch.ones(1), name="early"))
+
+    try:
+        train(hvd.elastic.TorchState())
+        post("result0", hvd.allreduce(torch.ones(1), name="early").item())
+    finally:
+        hvd.shutdown()
+        post(f"ended{os.getpid()}", repr(sys.exc_info()[1]))
 
 
 def with_batches():

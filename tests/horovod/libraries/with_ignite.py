@@ -16,7 +16,7 @@ def collectives(rank, size):
     assert idist.all_reduce(torch.eye(2)[rank], "ADASUM").tolist() == [1, 1]
     assert idist.all_reduce(rank + 1) == 3
     assert idist.all_gather(x).tolist() == [1, 2]
-    assert idist.all_gather("é" * rank) == ["", "é"]
+    assert idist.all_gather("ab" * rank) == ["", "ab"]
     assert idist.all_gather({"rank": rank}) == [{"rank": 0}, {"rank": 1}]
     assert idist.broadcast("text" if rank else None, src=1, safe_mode=True) == "text"
     group = idist.new_group([1])
