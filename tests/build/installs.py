@@ -211,6 +211,27 @@ def test_git_url_with_pip(prefix, cheap):
     train(prefix)
 
 
+def check_horovod(prefix):
+    program = "from horovod.common import basics as hvd; hvd.init(); print(hvd.size())"
+    job = [prefix / "bin/horovodrun", "-np", "2", prefix / "bin/python", "-c", program]
+    assert "[1]<stdout>:2" in run(*job, cwd=prefix, env=BARE)
+
+
+def test_the_checkout_and_its_horovod_with_pip(prefix, cheap):
+    pip(prefix, "--no-cache-dir", ROOT, ROOT / "horovod", env=environment(**cheap))
+    check_horovod(prefix)
+
+
+@pytest.mark.parametrize("pattern", ["*.whl", "*.tar.gz"])
+def test_horovod_comes_and_goes_with_its_own_distribution(prefix, pattern):
+    pip(prefix, released("*.whl"), released(pattern, "alcoll_horovod"))
+    check_horovod(prefix)
+    run(prefix / "bin/pip", "uninstall", "--yes", "alcoll-horovod")
+    program = "import importlib.util as u, alcoll.horovod; assert not u.find_spec('horovod')"
+    run(prefix / "bin/python", "-c", program, cwd=prefix, env=BARE)
+    assert not (prefix / "bin/horovodrun").exists()
+
+
 def test_editable_with_pip(prefix, tmp_path, cheap):
     source = tmp_path / "source"
     run("git", "clone", "--quiet", ROOT, source)

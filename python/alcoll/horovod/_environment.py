@@ -114,12 +114,12 @@ def _refuse_other_launchers(identity: dict[str, object] | None) -> None:
 
 
 def _warn_of_lone_mpi(identity: dict[str, object] | None) -> None:
-    """Horovod's horovodrun takes mpirun if it can, and scripts that use mpi4py count on that."""
+    """As under `horovodrun --gloo`."""
     mpi = sys.modules.get("mpi4py.MPI")
     if not (mpi and identity and _text("HOROVOD_SIZE")) or identity["size"] == 1:
         return
     if mpi.Is_initialized() and not mpi.Is_finalized() and mpi.COMM_WORLD.Get_size() == 1:
-        message = "mpi4py sees each rank as a job of one. To use it, pass --mpi to horovodrun."
+        message = "mpi4py sees each rank as a job of one. To use it, start them with mpiexec."
         warnings.warn(message, RuntimeWarning, stacklevel=1)
 
 

@@ -229,3 +229,19 @@ def test_mpi_args_go_to_mpiexec(horovodrun, jobs, mpi, extra, label):
     for rank in range(2):
         assert re.search(label.format(rank), result.stdout)
         assert f"{rank} {rank} 3 a b" in re.sub(label.format(r"\d"), "", result.stdout)
+
+
+@pytest.mark.slow
+def test_beside_mpi4py_the_default_is_mpiexec(horovodrun):
+    need("mpich")
+    home = ENVS / "mpich"
+    [packages] = home.glob("lib/python*/site-packages")
+    env = {"PATH": f"{home}/bin:{os.environ['PATH']}", "PYTHONPATH": str(packages)}
+    env["LD_LIBRARY_PATH"] = str(home / "lib")
+    program = "from mpi4py import MPI; from horovod.common.basics import init; init()\n"
+    command = [sys.executable, "-c", program + "print(f'size={MPI.COMM_WORLD.size}')"]
+    result = horovodrun("-np", 2, *command, env=env)
+    assert result.stdout.count("size=2") == 2 and "mpi4py" not in result.stderr, result.stderr
+    result = horovodrun("-np", 2, "--gloo", *command, env=env)
+    assert result.stdout.count("size=1") == 2, result.stderr
+    assert "mpi4py sees each rank as a job of one" in result.stderr

@@ -193,7 +193,7 @@ def _parser(abbreviates: bool) -> argparse.ArgumentParser:
     group = parser.add_argument_group("launcher")
     add = group.add_mutually_exclusive_group().add_argument
     for name, text in (
-        ("gloo", "alcoll run: the default"),
+        ("gloo", "alcoll run: the default, unless mpi4py is installed"),
         ("mpi", "mpiexec"),
         ("jsrun", "refused"),
     ):

@@ -1,6 +1,7 @@
 """The `horovodrun` command, over the parts of `alcoll run`."""
 
 import argparse
+import importlib.util
 import os
 import shlex
 import shutil
@@ -119,7 +120,9 @@ def _mpiexec(args: argparse.Namespace, placement: argparse.Namespace) -> launche
         placement.bind, binding = "none", []
     named = "--mpi-args" if args.mpi_args else "--binding-args" if binding else None
     if not named and args.controller != "mpi":
-        return None
+        # Horovod takes mpirun by default, and a script that uses mpi4py counts on that.
+        is_open = not (args.controller or args.timestamps or _hosts.is_elastic(args))
+        return launchers.find_mpiexec() if is_open and importlib.util.find_spec("mpi4py") else None
     # Horovod does the same, in silence.
     if args.controller == "gloo" or _hosts.is_elastic(args):
         kind = "with --gloo" if args.controller == "gloo" else "in an elastic job"
