@@ -23,7 +23,7 @@ class _AliasLoader:
 
     def exec_module(self, module: ModuleType) -> None:
         # The import system has just put the alias's spec in the place of the module's own.
-        if module.__spec__ is not None and module.__spec__.loader is self:
+        if module.__spec__ is not None and module.__spec__.name != self._target.name:
             module.__spec__ = module.__spec__.loader_state
 
     def get_code(self, name: str) -> CodeType | None:
