@@ -227,8 +227,7 @@ def test_mpi_args_go_to_mpiexec(horovodrun, jobs, mpi, extra, label):
     result = horovodrun("-np", 2, f"--mpi-args={extra}", sys.executable, "-c", SUM, env=env)
     assert result.returncode == 0, result.stderr
     for rank in range(2):
-        assert re.search(label.format(rank), result.stdout)
-        assert f"{rank} {rank} 3 a b" in re.sub(label.format(r"\d"), "", result.stdout)
+        assert re.search(f"^{label.format(rank)}{rank} {rank} 3 a b$", result.stdout, re.M)
 
 
 @pytest.mark.slow

@@ -39,6 +39,8 @@ def execute(
         raise ValueError("with --mpi, the path of --ssh-identity-file cannot hold a space")
     if ssh_options:
         os.environ.update(dict.fromkeys(_SSH_VARIABLES, " ".join(ssh_options)))
+    # As in Horovod. An MPI labels each write, and unbuffered, `print` makes several for one line.
+    os.environ.setdefault("PYTHONUNBUFFERED", "")
     own = words(args.binding_args, "--binding-args") + words(args.mpi_args, "--mpi-args")
     named = {word.lstrip("-").partition("=")[0] for word in own if word.startswith("-")}
     if args.binding_args or "bind-to" in named:
