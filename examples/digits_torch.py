@@ -3,13 +3,13 @@
 import torch
 from sklearn.datasets import load_digits
 
-import alcoll.torch as hvd
+import alcoll.torch
 
 BATCH, STEPS, HELD_OUT = 32, 300, 300
 
 
 def main() -> None:
-    rank, size = hvd.rank(), hvd.size()
+    rank, size = alcoll.rank(), alcoll.size()
     pixels, digits = load_digits(return_X_y=True)
     images, labels = torch.tensor(pixels / 16, dtype=torch.float32), torch.tensor(digits)
     order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))
@@ -18,8 +18,8 @@ def main() -> None:
     # Each rank draws its own batches, and its own initial weights until the broadcast.
     torch.manual_seed(rank)
     model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.ReLU(), torch.nn.Linear(64, 10))
-    hvd.broadcast_parameters(model.state_dict(), root_rank=0)
-    optimizer = hvd.DistributedOptimizer(
+    alcoll.torch.broadcast_parameters(model.state_dict(), root_rank=0)
+    optimizer = alcoll.torch.DistributedOptimizer(
         torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9), model.named_parameters()
     )
 

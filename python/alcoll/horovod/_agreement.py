@@ -15,7 +15,6 @@ JOIN = ("join", "join")
 
 # For so long a rank must be seen to wait, so that a thread that is just waking does not count.
 _DEADLOCK_SECONDS = 2.0
-_WARNING_SECONDS = 60.0
 _SHOWN = 6
 
 
@@ -129,7 +128,7 @@ class Stall:
     """A run of rounds in which nothing is ready, as this rank sees it."""
 
     def __init__(self, comm: Communicator) -> None:
-        self._comm = comm
+        self._comm, self._warn_after = comm, _native.properties(comm)["warn_after"]
         self._watch: _native.Stopwatch | None = None
         # The number of submissions, and when this rank was first seen to be blocked with that.
         self._blocked: tuple[int, float] | None = None
@@ -147,7 +146,8 @@ class Stall:
             self._watch, self._blocked, self._has_warned = None, None, False
             return
         self._watch = self._watch or _native.Stopwatch()
-        if self._comm.rank() == 0 and not self._has_warned and self.seconds() > _WARNING_SECONDS:
+        is_due = self._comm.rank() == 0 and self.seconds() > self._warn_after
+        if is_due and not self._has_warned:
             self._has_warned = True
             print(f"alcoll: warning: {_unmatched(plan)}", file=sys.stderr, flush=True)
 

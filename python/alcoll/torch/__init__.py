@@ -1,4 +1,4 @@
-"""Data-parallel training in PyTorch, with Horovod's names.
+"""Data-parallel training in PyTorch, by an optimizer that reduces its gradients.
 
 The collectives are alcoll's own, but for the default op: Horovod's differs, so here there is none.
 """

@@ -116,7 +116,8 @@ def test_names_that_never_come_time_out(ranks):
         with raises(alcoll.CollectiveTimeout, "'of 0'", "'of 1'"):
             names.call(ones(f"of {rank}"))
 
-    ranks.run(2, main, {"ALCOLL_TIMEOUT": "3"})
+    outputs = ranks.run(2, main, {"ALCOLL_TIMEOUT": "3", "ALCOLL_WARN_AFTER": "1"})
+    assert outputs[0].count("warning: ranks wait for calls that others have not made") == 1
 
 
 def test_a_deadlock_with_another_communicator_is_named(ranks):

@@ -176,6 +176,11 @@ impl Communicator {
         lock(&self.own_timeout).unwrap_or_else(|| self.engine.timeout())
     }
 
+    /// How long a call may stand still before the first warning.
+    pub fn warn_after(&self) -> Duration {
+        self.engine.warn_after
+    }
+
     /// Changes that for this communicator alone.
     pub fn set_timeout(&self, timeout: Duration) {
         *lock(&self.own_timeout) = Some(timeout);

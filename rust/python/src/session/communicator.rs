@@ -57,13 +57,13 @@ impl PyCommunicator {
 }
 
 /// The name of its host backend, whether that compares calls and lets any thread make them, and
-/// the timeout in seconds.
+/// the seconds until a stalled call warns and until it fails.
 #[pyfunction]
 pub fn properties<'py>(py: Python<'py>, comm: &PyCommunicator) -> PyResult<Bound<'py, PyDict>> {
     let comm = comm.inner()?;
     let it = comm.backend().properties();
     dict!(py, "backend": it.name, "compares": it.compares, "allows_threads": it.allows_progress_thread,
-        "timeout": comm.timeout().as_secs_f64())
+        "timeout": comm.timeout().as_secs_f64(), "warn_after": comm.warn_after().as_secs_f64())
 }
 
 #[pymethods]
