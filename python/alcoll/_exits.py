@@ -24,6 +24,11 @@ class _StatusRecorder:
             status = self._status
 
 
+def is_failing() -> bool:
+    """For exit handlers."""
+    return bool(status) or hasattr(sys, "last_value")
+
+
 def watch() -> None:
     """Comes at import, since `sys.exit(main())` looks the function up before it calls `main`."""
     original = sys.exit

@@ -256,7 +256,7 @@ def _forget_in_child() -> None:
 @atexit.register
 def _at_exit() -> None:
     """Comes before alcoll's own handler. A rank that is failing must not wait for others."""
-    if not (_exits.status or hasattr(sys, "last_value")):
+    if not _exits.is_failing():
         _drain()
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 from harness import equal, on_ranks
-from mpi.mpiexec import mpiexec  # noqa: F401
+from mpi.mpiexec import both_families, mpiexec  # noqa: F401
 
 import alcoll
 from alcoll.horovod.common import basics
@@ -49,3 +49,21 @@ def test_communicators_of_mpi4py(mpiexec):  # noqa: F811
         assert members(global_process_set) == expected and basics.rank() == rank // 2
     """
     mpiexec.check("openmpi", code, 3)
+
+
+@pytest.mark.slow
+@both_families
+def test_mpi4py_finds_mpi_started(mpiexec, mpi):  # noqa: F811
+    code = """
+        from alcoll.horovod.common import basics
+
+        basics.init()
+        assert basics.mpi_enabled() and basics.mpi_threads_supported()
+        import mpi4py
+
+        mpi4py.rc.initialize = False
+        from mpi4py import MPI
+
+        assert MPI.COMM_WORLD.allreduce(1) == basics.size() == 2
+    """
+    mpiexec.check(mpi, code, ALCOLL_BACKEND="shm")

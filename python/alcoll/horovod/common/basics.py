@@ -8,7 +8,7 @@ from typing import Any
 
 from alcoll import _native
 from alcoll._plan import build_info
-from alcoll.horovod import _environment, _job
+from alcoll.horovod import _environment, _job, _mpi4py
 from alcoll.horovod._timeline import start_timeline as start_timeline
 from alcoll.horovod._timeline import stop_timeline as stop_timeline
 from alcoll.horovod.common import process_sets as _sets
@@ -80,6 +80,7 @@ def _start(
     mpi_comm: Any, subset: list[int] | None, sets: list[ProcessSet], ranks: list[list[int]]
 ) -> None:
     _native.init(comm=mpi_comm)
+    _mpi4py.start_when_imported()
     if subset:
         _sets.check_ranks(subset, _native.size())
     size = len(subset) if subset else _native.size()
@@ -189,18 +190,19 @@ def _properties() -> dict[str, Any]:
 
 
 def mpi_enabled() -> bool:
-    """Whether the running job's host backend is `mpi`."""
-    return _properties().get("backend") == "mpi"
+    """Whether a job runs whose processes are an MPI's, whichever backend moves its data."""
+    return is_initialized() and (_properties().get("backend") == "mpi" or _mpi4py.sees_the_job())
 
 
 def gloo_enabled() -> bool:
-    """Whether a job runs, and on another backend than `mpi`."""
+    """Whether a job runs that has no MPI."""
     return is_initialized() and not mpi_enabled()
 
 
 def mpi_threads_supported() -> bool:
     """Whether the program may use MPI beside the collectives."""
-    _job.current()
-    if not mpi_enabled():
-        raise ValueError("Horovod MPI is not enabled. Set ALCOLL_BACKEND=mpi, under mpiexec.")
-    return bool(_properties()["allows_threads"])
+    if size() > 1 and not mpi_enabled():
+        raise ValueError(
+            "Horovod MPI is not enabled. Start the job with mpirun or horovodrun --mpi."
+        )
+    return bool(_properties().get("allows_threads", True))
