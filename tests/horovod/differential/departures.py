@@ -6,7 +6,7 @@ layer must give that answer. Horovod must not, or the entry is out of date.
 
 from collections import namedtuple
 
-Departure = namedtuple("Departure", "expression answer reason")
+Departure = namedtuple("Departure", "expression answer reason sizes", defaults=[(2, 3, 4)])
 
 # Horovod returns, with a result that is wrong.
 WRONG = [
@@ -93,6 +93,15 @@ WRONG = [
     ),
 ]
 
+# Horovod's result is as good.
+HARMLESS = [
+    Departure(
+        "is_sparse_after_a_step(sparse_as_dense=True)",
+        "False",
+        "It makes the gradient sparse again, which only SparseAdam needs. That gets it here too.",
+    ),
+]
+
 # Horovod raises for a limit of its own.
 REFUSED = [
     *[
@@ -105,8 +114,9 @@ REFUSED = [
     ],
     Departure(
         "hvd.allreduce(ones(2).half(), op=hvd.Adasum)",
-        "ones(2).half() if n != 3 else {'raises': 'NotImplementedError'}",
+        "ones(2).half()",
         "Its Adasum takes no float16 on the CPU.",
+        sizes=(2, 4),
     ),
     Departure(
         "hvd.broadcast(tensor([r == 0]), 0)",
@@ -182,3 +192,7 @@ STUCK = [
         "It numbers unnamed calls across all process sets, so the ranks' numbers drift apart.",
     ),
 ]
+
+
+def on(size):
+    return [entry for entry in WRONG + HARMLESS + REFUSED + STUCK if size in entry.sizes]

@@ -229,15 +229,28 @@ def bad_arguments(p):
     evaluate(p, BAD_ARGUMENTS.strip().splitlines())
 
 
+def with_no_job(p):
+    """Before init, and after shutdown."""
+    names = "is_initialized rank size local_rank local_size cross_rank cross_size barrier join"
+    for name in names.split():
+        p.record(name, getattr(hvd, name))
+    p.record("allreduce", lambda: hvd.allreduce(ones(1)))
+    p.record("broadcast_object", lambda: hvd.broadcast_object(1))
+    p.record("DistributedOptimizer", habits.wrapped)
+    p.record("add_process_set", lambda: hvd.add_process_set([0]))
+    p.record("ElasticSampler", lambda: hvd.elastic.ElasticSampler(range(3)))
+    p.record("shutdown", hvd.shutdown)
+
+
 def corners(p):
     evaluate(p, CORNERS.strip().splitlines())
 
 
 def on_purpose(p):
-    entries = departures.WRONG + departures.REFUSED
-    entries += [] if hasattr(hvd.mpi_ops, "mpi_lib") else departures.STUCK
+    left_out = departures.STUCK if hasattr(hvd.mpi_ops, "mpi_lib") else []
+    entries = [entry for entry in departures.on(p.size) if entry not in left_out]
     evaluate(p, [entry.expression for entry in entries])
-    for expression, answer, _ in entries:
+    for expression, answer, *_ in entries:
         right = {"raises": answer} if answer.endswith("Error") else eval(answer, _scope(p))
         p.record(f"the answer to {expression}", lambda right=right: right)
 

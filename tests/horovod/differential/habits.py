@@ -81,6 +81,14 @@ def with_sparse_adam(**options):
     return table.weight
 
 
+def is_sparse_after_a_step(**options):
+    table = torch.nn.Embedding.from_pretrained(ones(4, 2), freeze=False, sparse=True)
+    optimizer = hvd.DistributedOptimizer(sgd(table), table.named_parameters(), **options)
+    table(torch.tensor([0])).sum().backward()
+    optimizer.step()
+    return table.weight.grad.is_sparse
+
+
 def states_after_wrapping():
     optimizer = sgd(model := linear(), momentum=0.5)
     backward(model)

@@ -11,8 +11,8 @@ import horovod.torch as hvd
 class Program:
     """Its data come from Python's generator, since the two sides have different torch releases."""
 
-    def __init__(self, name, sets):
-        self.rank, self.size = hvd.rank(), hvd.size()
+    def __init__(self, name, rank, size, sets):
+        self.rank, self.size = rank, size
         self.sets = sets
         # All ranks must draw alike from the first.
         self.shared, self.own = random.Random(name), random.Random(f"{name} {self.rank}")

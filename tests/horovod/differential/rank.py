@@ -17,20 +17,27 @@ PATIENCE = int(os.environ.get("DIFFERENTIAL_PATIENCE", "120"))
 
 
 def main(folder, seed, *selected):
+    rank = int(os.environ.get("RANK") or os.environ["PMI_RANK"])
     size = int(os.environ.get("WORLD_SIZE") or os.environ["PMI_SIZE"])
     members = {(0,), tuple(range(0, size, 2)), tuple(range(1, size))}
     sets = [hvd.ProcessSet(ranks) for ranks in sorted(members)]
+
+    def run(function, number):
+        faulthandler.dump_traceback_later(PATIENCE, exit=True)
+        p = Program(f"{function.__name__} {seed} {size} {number}", rank, size, sets)
+        function(p)
+        with Path(folder, f"{rank}.jsonl").open("a") as file:
+            print(json.dumps([function.__name__, number, p.outcomes]), file=file)
+
+    run(edges.with_no_job, 0)
     hvd.init(process_sets=sets)
-    with Path(folder, f"{hvd.rank()}.jsonl").open("w", buffering=1) as file:
-        for function, count in {**calls.PROGRAMS, **training.PROGRAMS, **edges.PROGRAMS}.items():
-            for number in range(count if not selected or function.__name__ in selected else 0):
-                faulthandler.dump_traceback_later(PATIENCE, exit=True)
-                p = Program(f"{function.__name__} {seed} {size} {number}", sets)
-                function(p)
-                align()
-                hvd.barrier()
-                print(json.dumps([function.__name__, number, p.outcomes]), file=file)
+    for function, count in {**calls.PROGRAMS, **training.PROGRAMS, **edges.PROGRAMS}.items():
+        for number in range(count if not selected or function.__name__ in selected else 0):
+            run(function, number)
+            align()
+            hvd.barrier()
     hvd.shutdown()
+    run(edges.with_no_job, 1)
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ pytestmark = pytest.mark.timeout(1800)
 SEED = os.environ.get("DIFFERENTIAL_SEED", "0")
 RANK = Path(__file__).with_name("rank.py")
 PROGRAMS = """
-    blocking gradients shuffled threads sparse objects dynamic_sets join adasum
+    with_no_job blocking gradients shuffled threads sparse objects dynamic_sets join adasum
     optimizers sparse_gradients adasum_optimizers broadcasts uneven_inputs
     signatures basics mismatches bad_arguments corners on_purpose
 """
@@ -83,7 +83,7 @@ def faults(program, theirs, ours):
 
 def faults_in_departures(theirs, ours):
     ranks = {rank for _, rank, _ in ours}
-    for entry in departures.WRONG + departures.REFUSED + departures.STUCK:
+    for entry in departures.on(len(ranks)):
         label = entry.expression
         answers = {(0, rank, label): ours[0, rank, f"the answer to {label}"] for rank in ranks}
         for key, answer in answers.items():

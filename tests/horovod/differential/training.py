@@ -75,7 +75,10 @@ def _train(p, model, optimizer, options, clips=False, skips=False):
             optimizer.step()
     outcome = {"weights": model.state_dict()}
     if options.get("op") != hvd.Adasum:
-        outcome["gradients"] = [x.grad for x in model.parameters()]
+        gradients = [x.grad for x in model.parameters()]
+        # See departures.py.
+        is_dense = options.get("sparse_as_dense")
+        outcome["gradients"] = [x.to_dense() for x in gradients] if is_dense else gradients
     return {"float16": outcome} if "compression" in options else outcome
 
 
