@@ -109,9 +109,14 @@ impl Status {
     /// that the data has run out, or that the step may be repeated.
     pub fn failure(api: &'static Api, text: &str) -> Self {
         const UNKNOWN: c_int = 2;
+        Self::with_code(api, UNKNOWN, text)
+    }
+
+    /// `code` is a `TF_Code`.
+    pub fn with_code(api: &'static Api, code: c_int, text: &str) -> Self {
         let (status, text) = (Self::new(api), format!("{text}\0"));
         // SAFETY: the status is live, and the text ends in a NUL.
-        unsafe { (api.TF_SetStatus)(status.raw, UNKNOWN, text.as_ptr().cast()) };
+        unsafe { (api.TF_SetStatus)(status.raw, code, text.as_ptr().cast()) };
         status
     }
 

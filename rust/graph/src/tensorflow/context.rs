@@ -101,7 +101,10 @@ impl Context {
             // A library may still write to the tensors, so they must never be freed.
             self.held.clear();
         }
-        let status = Status::failure(self.api, text);
+        self.end_with(&Status::failure(self.api, text));
+    }
+
+    pub fn end_with(&mut self, status: &Status) {
         // SAFETY: the context and status are live.
         unsafe { (self.api.TF_OpKernelContext_Failure)(self.raw, status.raw) }
     }

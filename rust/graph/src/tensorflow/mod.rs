@@ -7,6 +7,7 @@
 //! It has only a CPU kernel: the C API gives no CUDA stream, so those tensors go through XLA.
 
 mod api;
+mod check;
 mod context;
 mod kernel;
 
@@ -19,7 +20,7 @@ use api::{Api, Status};
 /// A static, since TensorFlow's C ABI passes nothing of ours to a kernel's constructor.
 static API: OnceLock<Result<&Api>> = OnceLock::new();
 
-/// Adds the op to the TensorFlow that this process has loaded. Only the first call counts.
+/// Adds the ops to the TensorFlow that this process has loaded. Only the first call counts.
 pub fn register() -> Result<()> {
     let define = || define(Box::leak(Box::new(Api::find()?)));
     API.get_or_init(define).clone().map(drop)
@@ -58,5 +59,6 @@ fn define(api: &'static Api) -> Result<&'static Api> {
         let builder = (api.TF_NewKernelBuilder)(name, c"CPU".as_ptr(), create, compute, delete);
         (api.TF_RegisterKernelBuilder)(name, builder, status.raw);
     }
-    status.check(ErrorKind::Backend).map(|()| api)
+    status.check(ErrorKind::Backend)?;
+    check::define(api).map(|()| api)
 }
