@@ -1,6 +1,5 @@
 """The collectives' gradients, for tapes and graphs alike."""
 
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -14,8 +13,6 @@ from alcoll.tensorflow._shapes import rows_of, share
 from alcoll.tensorflow._watching import has_gradient, read
 
 Tensors = list[Any]
-
-_eager = threading.local()
 
 
 def differentiably(call: Call, x: Any) -> Any:
@@ -33,44 +30,30 @@ def differentiably(call: Call, x: Any) -> Any:
         "Pass its input through tf.stop_gradient, or use allgather and reduce its result."
     )
 
-    # A scalar links each call to the one before. It has no gradient, but makes TensorFlow derive
-    # the calls in reverse order, however much the ranks' other operations differ.
-    holder: Any = _eager if forward_graph is None else forward_graph
-    link = holder._alcoll_link if hasattr(holder, "_alcoll_link") else tf.zeros(())
-
-    def forward(_link: Any, *inputs: Any) -> tuple[Tensors, Callable[..., Tensors]]:
+    def forward(*inputs: Any) -> tuple[Tensors, Callable[..., Tensors]]:
         # The nodes that make up the call have no gradients of their own.
         for at, tensor in zip(chosen, inputs, strict=True):
             leaves[at] = tensor if forward_graph is None else tf.stop_gradient(tensor)
         results.extend(call.run(x, leaves))
         outputs = [results[at] for at in chosen]
 
-        def backward(_link: Any, *given: Any) -> Tensors:
-            gradients = [_dense(*pair) for pair in zip(given, outputs, strict=True)]
+        def backward(*given: Any) -> Tensors:
+            gradients = [_custom_gradient.dense(*pair) for pair in zip(given, outputs, strict=True)]
             if call.op not in ("sum", "avg"):
-                return [None, *_no_gradient.refuse(problem, list(inputs), gradients, forward_graph)]
+                return _no_gradient.refuse(problem, list(inputs), gradients, forward_graph)
             if call.comm.size() > 1:
                 _check_pairing(call, list(inputs), mark)
             found = _RULES[call.name](call, list(inputs), gradients)
             for gradient, tensor in zip(found, inputs, strict=True):
                 gradient.set_shape(tensor.shape)
-            return [None, *found]
+            return found
 
-        return [tf.zeros(()), *outputs], backward
+        return outputs, backward
 
-    holder._alcoll_link, *outputs = _custom_gradient.apply(
-        forward, link, *(leaves[at] for at in chosen)
-    )
+    outputs = _custom_gradient.apply_in_order(forward, *(leaves[at] for at in chosen))
     for at, output in zip(chosen, outputs, strict=True):
         results[at] = output
     return _native.unflatten(x, results)
-
-
-def _dense(gradient: Any, output: Any) -> Any:
-    """An output that this rank did not use still takes part, since others may have."""
-    gradient = tf.zeros_like(output) if gradient is None else tf.convert_to_tensor(gradient)
-    gradient.set_shape(output.shape)
-    return gradient
 
 
 def _check_pairing(call: Call, inputs: Tensors, mark: Any) -> None:
@@ -112,14 +95,19 @@ def _broadcast(call: Call, inputs: Tensors, gradients: Tensors) -> Tensors:
 def _allgather(call: Call, inputs: Tensors, gradients: Tensors) -> Tensors:
     rows = [rows_of(x) for x in inputs]
     counts = _make(call, "allgather", tf.stack([rows]))
-    starts = tf.reduce_sum(counts[: call.comm.rank()], 0)
+    return own_rows(inputs, _make(call, "allreduce", gradients), counts[: call.comm.rank()])
+
+
+def own_rows(inputs: Tensors, totals: Tensors, before: Any) -> Tensors:
+    """This rank's part of gathered tensors. `before` has a row of lengths for each lower rank."""
+    rows, starts = [rows_of(x) for x in inputs], tf.reduce_sum(before, 0)
 
     def own(at: int, total: Any) -> Any:
         lengths = tf.concat([[rows[at]], tf.shape(total)[1:]], 0)
         start = tf.concat([[starts[at]], tf.zeros_like(lengths[1:])], 0)
         return tf.reshape(tf.slice(total, start, lengths), tf.shape(inputs[at]))
 
-    return [own(*pair) for pair in enumerate(_make(call, "allreduce", gradients))]
+    return [own(*pair) for pair in enumerate(totals)]
 
 
 def _reduce_scatter(call: Call, inputs: Tensors, gradients: Tensors) -> Tensors:

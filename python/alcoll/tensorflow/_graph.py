@@ -37,6 +37,10 @@ class Node(NamedTuple):
     python: Callable[..., list[Any]] | None = None
     # Whether those could overflow int64, which XLA has for them.
     may_wrap: bool = False
+    # Adds other nodes in place of our own op: from the token, to the results and the token.
+    route: Callable[[Any], list[Any]] | None = None
+    # Why XLA cannot make the call, if the caller knows a reason.
+    obstacle: str | None = None
 
 
 def add(node: Node) -> list[Any]:
@@ -69,6 +73,8 @@ def add(node: Node) -> list[Any]:
 
 def _obstacle(node: Node) -> str | None:
     remedy = "Pass jit_compile=False to tf.function or model.compile"
+    if node.obstacle:
+        return f"{node.obstacle}. {remedy}."
     if not _xla.is_available():
         return (
             f"TensorFlow {tf.__version__} offers no way into XLA. "
@@ -93,7 +99,10 @@ def _through_op(node: Node, token: Any, name: str = "call") -> list[Any]:
     operands, dtypes = [*node.tensors, token], [tensor.dtype for tensor in (*inputs, token)]
     # TensorFlow copies any device's tensors to the host and back.
     with tf.device("CPU:0"):
-        if node.python:
+        if node.route:
+            with tf.name_scope(name):
+                outputs = node.route(token)
+        elif node.python:
             outputs = tf.nest.flatten(
                 tf.numpy_function(node.python, operands, dtypes, stateful=False, name=name)
             )

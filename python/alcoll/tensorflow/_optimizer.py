@@ -6,7 +6,7 @@ The optimizer keeps its class, its state and its config, so a saved model knows 
 import functools
 import types
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import tensorflow as tf
@@ -14,7 +14,7 @@ import tensorflow as tf
 import alcoll
 from alcoll._adapters.protocol import is_keras_variable
 from alcoll.tensorflow._internals import out_of_date
-from alcoll.tensorflow._reducer import Average, Compression, Reducer
+from alcoll.tensorflow._reducer import Allreducer, Average, Compression, Reducer
 from alcoll.tensorflow._replicas import Replicas
 from alcoll.tensorflow._stale import disable_updates
 
@@ -39,6 +39,14 @@ def DistributedOptimizer(
     With `backward_passes_per_step`, it updates once in that many steps, by the sum of their
     gradients or, with `average_aggregated_gradients`, by their mean.
     """
+    reducer = Allreducer(compression, sparse_as_dense, op, comm)
+    distribute(optimizer, name, reducer, backward_passes_per_step, average_aggregated_gradients)
+    return optimizer
+
+
+def distribute(
+    optimizer: Any, name: str | None, reducer: Reducer, passes: int, averages: bool
+) -> None:
     import keras
 
     from alcoll.tensorflow import _fitting
@@ -52,24 +60,35 @@ def DistributedOptimizer(
         raise ValueError(
             f"Keras runs on {keras.backend.backend()}, and this needs KERAS_BACKEND=tensorflow"
         )
-    reducer = Reducer(compression, sparse_as_dense, op, comm)
-    scaling = keras.optimizers.LossScaleOptimizer
-    inner = optimizer.inner_optimizer if isinstance(optimizer, scaling) else optimizer
+    inner = _fitting.innermost(optimizer)
     if hasattr(inner, "_alcoll"):
         raise ValueError("this optimizer is distributed already. Call DistributedOptimizer once.")
     if not all(hasattr(inner, each) for each in ("_clip_gradients", "_trainable_variables")):
         raise out_of_date("Keras", _UNREDUCED)
     _prove_loss_scaling(keras)
-    _accumulate(inner, backward_passes_per_step)
+    _accumulate(inner, passes)
     if inner.built:
         disable_updates(inner)
-    hooks = _Hooks(inner, reducer, 1 if average_aggregated_gradients else backward_passes_per_step)
+    hooks = _Hooks(inner, reducer, 1 if averages else passes)
     # Past Keras's tracking of attributes.
     vars(inner).update(_alcoll=hooks, apply=hooks.apply, _clip_gradients=hooks.clip)
     _fitting.install()
     if name is not None:
         optimizer.name = name
-    return optimizer
+
+
+def slots_of(optimizer: Any, is_chosen: Callable[[Any], bool]) -> list[Any]:
+    """The optimizer's state for some of its weights. Keras keeps it in lists beside them."""
+    weights = optimizer._trainable_variables
+    places = [at for at, weight in enumerate(weights) if is_chosen(weight)]
+    lists = [
+        value
+        for name, value in vars(optimizer).items()
+        if isinstance(value, list | tuple)
+        and len(value) == len(weights)
+        and name not in ("_variables", "_trainable_variables")
+    ]
+    return [each[at] for each in lists for at in places]
 
 
 def _accumulate(optimizer: Any, passes: int) -> None:
@@ -96,7 +115,9 @@ class _Hooks:
         self._is_applying = False
         # How many calls of `apply` in a row have not reached `clip`.
         self._unclipped = 0
-        self.replicas, self.was_built = Replicas(reducer.comm), optimizer.built
+        # The variables whose gradients `clip` is to combine.
+        self._waiting: list[Any] = []
+        self.replicas, self.was_built = Replicas(reducer.peers), optimizer.built
         self.retraced: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def _check_replicas(self, outermost: Any, variables: Sequence[Any]) -> None:
@@ -112,9 +133,10 @@ class _Hooks:
         optimizer = self._optimizer
         # Each rank accumulates its own gradients.
         own = optimizer._accumulated_gradients if optimizer.gradient_accumulation_steps else []
-        skipped = set(map(id, own))
+        skipped = set(map(id, [*own, *slots_of(optimizer, self._reducer.is_local)]))
         state = [each for each in outermost.variables if id(each) not in skipped]
-        self.replicas.check(optimizer._trainable_variables, state)
+        shared, local = self._reducer.divide(optimizer._trainable_variables)
+        self.replicas.check(shared, state, local)
 
     def _update(self, grads: Sequence[Any], variables: Any, awaits_clip: bool) -> Any:
         self._is_applying = True
@@ -158,10 +180,14 @@ class _Hooks:
             None if waits and not _is_overwritten(variable) else grad
             for grad, variable in zip(grads, variables, strict=True)
         ]
-        pairs = list(zip(grads, self._reducer.combine(due), strict=True))
-        awaits_clip = any(a is not None and b is None for a, b in pairs)
+        pairs = list(zip(grads, self._reducer.combine(due, variables), strict=True))
+        self._waiting = [
+            variable
+            for (a, b), variable in zip(pairs, variables, strict=True)
+            if a is not None and b is None
+        ]
         grads = [a if b is None else b for a, b in pairs]
-        return self._update(grads, trainable_variables, awaits_clip)
+        return self._update(grads, trainable_variables, bool(self._waiting))
 
     def clip(self, grads: Sequence[Any]) -> Any:
         """Keras calls this once for each update, with the mean of the accumulated gradients."""
@@ -169,7 +195,7 @@ class _Hooks:
             raise self._bypassed()
         self._unclipped = 0
         if self._optimizer.gradient_accumulation_steps and not self._is_combined:
-            grads = self._reducer.combine(grads)
+            grads = self._reducer.combine(grads, self._waiting)
         if self._factor != 1:
             grads = [tf.math.scalar_mul(self._factor, grad) for grad in grads]
         return self._clip(grads)
@@ -179,7 +205,7 @@ class _Hooks:
         variables = None if variables is None else list(variables)
         grads, weights = self._agree(grads, variables)
         self._check_replicas(outer, weights)
-        grads = self._reducer.combine(grads)
+        grads = self._reducer.combine(grads, weights)
         self._is_combined = True
         try:
             return apply(outer, grads, variables)

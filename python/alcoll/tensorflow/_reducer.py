@@ -1,6 +1,6 @@
 """Combines a step's gradients across ranks, for the tape and the optimizer."""
 
-import dataclasses
+import abc
 import enum
 from collections.abc import Sequence
 from typing import Any
@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 import alcoll
+from alcoll.tensorflow._peers import Peers
 
 Average, Sum = "avg", "sum"
 
@@ -23,21 +24,22 @@ class Compression(enum.Enum):
     bf16 = "bfloat16"
 
 
-@dataclasses.dataclass(frozen=True)
-class Reducer:
-    compression: Compression
-    sparse_as_dense: bool
-    op: str
-    comm: alcoll.Communicator | None
+class Reducer(abc.ABC):
+    def __init__(self, peers: Peers) -> None:
+        self.peers = peers
 
-    def __post_init__(self) -> None:
-        if not isinstance(self.compression, Compression):
-            raise TypeError(
-                "compression must be Compression.none, Compression.fp16 or Compression.bf16, "
-                f"not {self.compression!r}"
-            )
-        if self.op not in (Average, Sum):
-            raise ValueError(f'op must be "avg" or "sum", not {self.op!r}')
+    @abc.abstractmethod
+    def combine(self, gradients: Sequence[Any], sources: Sequence[Any]) -> list[Any]:
+        """The ranks' joint gradient for each source. None stays None."""
+
+    def is_local(self, source: Any) -> bool:
+        """Whether each rank has its own, whose gradient is not exchanged."""
+        return False
+
+    def divide(self, weights: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        """Those that the ranks share, and the local ones."""
+        local = [each for each in weights if self.is_local(each)]
+        return [each for each in weights if not self.is_local(each)], local
 
     def agree(self, gradients: Sequence[Any], sources: Sequence[Any]) -> list[Any]:
         """Gives each gradient the same form on all ranks: None, slices or dense.
@@ -46,14 +48,37 @@ class Reducer:
         """
         if not tf.executing_eagerly() or not gradients:
             return list(gradients)
-        forms = np.array([_form(gradient) for gradient in gradients], np.uint8)
-        forms = (self.comm or alcoll.world()).allreduce(forms, op="max")
-        return [_in_form(*each) for each in zip(gradients, sources, forms, strict=True)]
+        agreed = list(gradients)
+        shared = [at for at, source in enumerate(sources) if not self.is_local(source)]
+        ours = np.array([_form(gradients[at]) for at in shared], np.int32)
+        forms = np.asarray(self.peers.maximum("kinds of gradients", ours))
+        for at, form in zip(shared, forms, strict=True):
+            agreed[at] = _in_form(gradients[at], sources[at], form)
+        return agreed
 
-    def combine(self, gradients: Sequence[Any]) -> list[Any]:
+
+class Allreducer(Reducer):
+    def __init__(
+        self,
+        compression: Compression,
+        sparse_as_dense: bool,
+        op: str,
+        comm: alcoll.Communicator | None,
+    ) -> None:
+        if not isinstance(compression, Compression):
+            raise TypeError(
+                "compression must be Compression.none, Compression.fp16 or Compression.bf16, "
+                f"not {compression!r}"
+            )
+        if op not in (Average, Sum):
+            raise ValueError(f'op must be "avg" or "sum", not {op!r}')
+        super().__init__(Peers(comm))
+        self.compression, self.sparse_as_dense, self.op = compression, sparse_as_dense, op
+
+    def combine(self, gradients: Sequence[Any], sources: Sequence[Any]) -> list[Any]:
         # Keyed by position, so that ranks which lack different gradients get a mismatch.
         present = {at: self._pack(each) for at, each in enumerate(gradients) if each is not None}
-        totals = (self.comm or alcoll.world()).allreduce(present, op=self.op) if present else {}
+        totals = self.peers.comm.allreduce(present, op=self.op) if present else {}
         return [
             None if each is None else tf.cast(totals[at], each.dtype)
             for at, each in enumerate(gradients)

@@ -8,7 +8,7 @@ GPU may round an update differently on each rank.
 
 import itertools
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -16,9 +16,9 @@ import tensorflow as tf
 import alcoll
 from alcoll import _regroup
 from alcoll.tensorflow import _order
-from alcoll.tensorflow._call import Call
 from alcoll.tensorflow._checksum import checksum
 from alcoll.tensorflow._failure import fail_if
+from alcoll.tensorflow._peers import Peers
 
 _SAME, _UNSEEN, _DIFFERENT = range(3)
 _SAMPLES = 16
@@ -38,29 +38,35 @@ _all: "weakref.WeakValueDictionary[int, Replicas]" = weakref.WeakValueDictionary
 _numbers = itertools.count()
 
 
-def compare(comm: alcoll.Communicator, digest: Any, flag: Any) -> tuple[Any, Any]:
+def compare(peers: Peers, digest: Any, flag: Any) -> tuple[Any, Any]:
     """Whether the ranks' digests differ, and whether any rank's flag is set."""
-    x = {"replicas": tf.stack([digest, -1 - digest, tf.cast(flag, tf.int64)])}
-    (found,) = Call(comm, "allreduce", {"op": "max"}).plainly(x).values()
+    found = peers.maximum("replicas", tf.stack([digest, -1 - digest, tf.cast(flag, tf.int64)]))
     return tf.not_equal(found[0], -1 - found[1]), found[2] > 0
 
 
 class Replicas:
     """One set of weights on all ranks."""
 
-    def __init__(self, comm: alcoll.Communicator | None) -> None:
-        self._comm = comm
+    def __init__(self, peers: Peers) -> None:
+        self.peers = peers
         # The stage; and the weights' checksum at the first look or, once they are the same, the
         # updates since. A graph must be able to set them.
         self._state = _order.hidden_variable([_UNSEEN, 0], "alcoll_replicas")
         self._weights: list[weakref.ref[Any]] = []
         self._others: list[weakref.ref[Any]] = []
+        self._local: list[weakref.ref[Any]] = []
         _all[next(_numbers)] = self
 
-    def check(self, weights: Sequence[Any], others: Sequence[Any] = ()) -> None:
-        """Call this before each update of `weights`. The `others` must be the same too."""
+    def check(
+        self, weights: Sequence[Any], others: Sequence[Any] = (), local: Sequence[Any] = ()
+    ) -> None:
+        """Call this before each update of `weights`. The `others` must be the same too.
+
+        The `local` weights, which the update also changes, are each rank's own.
+        """
+        self._local = [*map(weakref.ref, local)]
         self._weights, self._others = [*map(weakref.ref, weights)], [*map(weakref.ref, others)]
-        if self.comm.size() > 1:
+        if self.peers.size() > 1:
             tf.cond(tf.not_equal(self._read()[0], _SAME), self._compare, self._count)
 
     def insist(self) -> None:
@@ -72,8 +78,8 @@ class Replicas:
         self._state.assign([_UNSEEN, 0])
 
     @property
-    def comm(self) -> alcoll.Communicator:
-        return self._comm or alcoll.world()
+    def local(self) -> list[Any]:
+        return _alive(self._local)
 
     @property
     def weights(self) -> list[Any]:
@@ -81,7 +87,7 @@ class Replicas:
 
     @property
     def is_in_use(self) -> bool:
-        return self.comm.size() == 1 or self._stage() != _UNSEEN
+        return self.peers.size() == 1 or self._stage() != _UNSEEN
 
     def _read(self) -> Any:
         return tf.raw_ops.ReadVariableOp(resource=self._state.handle, dtype=tf.int64)
@@ -95,7 +101,7 @@ class Replicas:
         # Several gradients may go into the first update.
         has_stepped = was_different & tf.not_equal(current, first)
         digest = 3 * current + checksum(_alive(self._others))
-        differ, is_late = compare(self.comm, digest, has_stepped | is_final)
+        differ, is_late = compare(self.peers, digest, has_stepped | is_final)
         fail_if(differ & is_late, alcoll.MismatchError(PROBLEM))
         stage = tf.cast(tf.where(differ, _DIFFERENT, _SAME), tf.int64)
         self._write(stage, tf.cast(differ, tf.int64) * tf.where(was_different, first, current))
@@ -113,8 +119,7 @@ class Replicas:
         if not weights:
             return
         ours = tf.concat([_samples_of(weight) for weight in weights], 0)
-        x = {"samples of the replicas": tf.stack([ours, -ours])}
-        (found,) = Call(self.comm, "allreduce", {"op": "max"}).plainly(x).values()
+        found = self.peers.maximum("samples of the replicas", tf.stack([ours, -ours]))
         is_coarse = any(tf.as_dtype(weight.dtype).size < 4 for weight in weights)
         limit = _TOLERANCE * (8 if is_coarse else 1) * tf.reduce_sum(tf.abs(found[0]))
         fail_if(tf.reduce_sum(found[0] + found[1]) > limit, alcoll.MismatchError(PROBLEM))
@@ -133,28 +138,40 @@ def _alive(references: list[weakref.ref[Any]]) -> list[Any]:
 def of_model(weights: Iterable[Any]) -> list[Replicas]:
     """Those that have been asked to check any of `weights`."""
     ours = set(map(id, weights))
-    return [each for each in list(_all.values()) if not ours.isdisjoint(map(id, each.weights))]
+    every = list(_all.values())
+    return [each for each in every if not ours.isdisjoint(map(id, each.weights + each.local))]
 
 
-def _reopen_all() -> None:
-    """A loss may have let only some ranks finish their step, and a newcomer has counted none."""
+def variables_of(key: Hashable) -> list[Any]:
+    """All that the peers with this key keep the same."""
+    every = [each for each in list(_all.values()) if each.peers.key == key]
+    return [variable for each in every for variable in each.weights + _alive(each._others)]
+
+
+def reopen_all() -> None:
+    """For all ranks to call when they may have made different numbers of updates."""
     with tf.init_scope():
         for replicas in list(_all.values()):
             replicas.reopen()
-    for key in [key for key, each in list(_of_tapes.items()) if each._comm is not None]:
+
+
+def _follow_regroup() -> None:
+    """A loss may have let only some ranks finish their step, and a newcomer has counted none."""
+    reopen_all()
+    for key in [key for key, each in list(_of_tapes.items()) if not each.peers.follows_regroup]:
         _of_tapes.pop(key, None)
 
 
-_regroup.after_each(_reopen_all)
+_regroup.after_each(_follow_regroup)
 
 _of_tapes: dict[tuple[object, ...], Replicas] = {}
 
 
-def of_tape(comm: alcoll.Communicator | None, weights: Sequence[Any]) -> Replicas:
+def of_tape(peers: Peers, weights: Sequence[Any]) -> Replicas:
     """A tape lasts for one step, so these last as long as the weights do."""
-    key = (id(comm), *map(id, weights))
+    key = (peers.key, *map(id, weights))
     if key not in _of_tapes:
-        _of_tapes[key] = Replicas(comm)
+        _of_tapes[key] = Replicas(peers)
         for weight in weights:
             weakref.finalize(weight, _of_tapes.pop, key, None)
     return _of_tapes[key]

@@ -9,26 +9,17 @@ import tensorflow as tf
 import alcoll
 from alcoll._native import is_newcomer
 from alcoll.tensorflow import _replicas
-from alcoll.tensorflow._reducer import Average, Compression, Reducer
+from alcoll.tensorflow._reducer import Allreducer, Average, Compression, Reducer
 from alcoll.tensorflow._watching import is_variable
 
 
-class DistributedGradientTape:
-    """Wraps a `tf.GradientTape`, so that `gradient` gives the mean of all ranks' gradients."""
+class Tape:
+    """Stands for a `tf.GradientTape`, and combines its gradients."""
 
-    def __init__(
-        self,
-        gradtape: Any,
-        *,
-        compression: Compression = Compression.none,
-        sparse_as_dense: bool = False,
-        op: str = Average,
-        comm: alcoll.Communicator | None = None,
-    ) -> None:
+    def __init__(self, gradtape: Any, reducer: Reducer) -> None:
         if not isinstance(gradtape, tf.GradientTape):
             raise TypeError(f"expected a tf.GradientTape, not {type(gradtape).__name__}")
-        self._tape = gradtape
-        self._reducer = Reducer(compression, sparse_as_dense, op, comm)
+        self._tape, self._reducer = gradtape, reducer
 
     def __enter__(self) -> Self:
         self._tape.__enter__()
@@ -42,6 +33,37 @@ class DistributedGradientTape:
             raise AttributeError(name)
         return getattr(self._tape, name)
 
+    def _combine(self, own: Any, sources: Any) -> Any:
+        sources = tf.nest.flatten(sources)
+        self._check_replicas(list(filter(is_variable, sources)))
+        gradients = self._reducer.agree(tf.nest.flatten(own), sources)
+        return tf.nest.pack_sequence_as(own, self._reducer.combine(gradients, sources))
+
+    def _check_replicas(self, weights: list[Any]) -> None:
+        if not weights:
+            return
+        if sys.modules.get("keras"):
+            from alcoll.tensorflow import _fitting
+
+            _fitting.install()
+        shared, local = self._reducer.divide(weights)
+        _replicas.of_tape(self._reducer.peers, weights).check(shared, local=local)
+
+
+class DistributedGradientTape(Tape):
+    """Wraps a `tf.GradientTape`, so that `gradient` gives the mean of all ranks' gradients."""
+
+    def __init__(
+        self,
+        gradtape: Any,
+        *,
+        compression: Compression = Compression.none,
+        sparse_as_dense: bool = False,
+        op: str = Average,
+        comm: alcoll.Communicator | None = None,
+    ) -> None:
+        super().__init__(gradtape, Allreducer(compression, sparse_as_dense, op, comm))
+
     # AutoGraph would rewrite this and all that it calls, which takes seconds and changes nothing.
     @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
     def gradient(
@@ -51,16 +73,8 @@ class DistributedGradientTape:
         output_gradients: Any = None,
         unconnected_gradients: Any = "none",
     ) -> Any:
-        local = self._tape.gradient(target, sources, output_gradients, unconnected_gradients)
-        sources = tf.nest.flatten(sources)
-        if weights := list(filter(is_variable, sources)):
-            if sys.modules.get("keras"):
-                from alcoll.tensorflow import _fitting
-
-                _fitting.install()
-            _replicas.of_tape(self._reducer.comm, weights).check(weights)
-        gradients = self._reducer.agree(tf.nest.flatten(local), sources)
-        return tf.nest.pack_sequence_as(local, self._reducer.combine(gradients))
+        own = self._tape.gradient(target, sources, output_gradients, unconnected_gradients)
+        return self._combine(own, sources)
 
 
 @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]

@@ -10,6 +10,7 @@ import tensorflow as tf
 import alcoll
 from alcoll.tensorflow import _fitting
 from alcoll.tensorflow._fitting import optimizers
+from alcoll.tensorflow._peers import Peers
 from alcoll.tensorflow._training import broadcast_variables
 
 __all__ = ["BroadcastGlobalVariablesCallback", "MetricAverageCallback"]
@@ -21,16 +22,20 @@ class BroadcastGlobalVariablesCallback(_fitting.Callback):
     """Gives every rank the root's weights and optimizer state before the first step."""
 
     def __init__(self, root_rank: int = 0, *, comm: alcoll.Communicator | None = None) -> None:
-        super().__init__(comm)
-        self.root_rank = root_rank
+        super().__init__(Peers(comm))
+        self.root_rank, self._comm = root_rank, comm
 
     def on_train_begin(self, logs: Any = None) -> None:
         super().on_train_begin(logs)
+        self._start()
+
+    def _start(self) -> None:
         model = self.model
         has_weights = all(layer.built for layer in model._flatten_layers())
-        state = has_weights, [optimizer.built for optimizer in optimizers(model)]
-        states = (self._comm or alcoll.world()).allgather_object(state)
-        if has_weights and all(each == state for each in states):
+        built = [has_weights, *(optimizer.built for optimizer in optimizers(model))]
+        state = sum(is_built << at for at, is_built in enumerate(built))
+        most, least = np.asarray(self._peers.maximum("built", np.array([state, -state]))) * [1, -1]
+        if has_weights and most == least:
             # Optimizers that are not built yet will start from the same state everywhere.
             self._broadcast()
             return
@@ -74,7 +79,7 @@ class MetricAverageCallback(_fitting.Callback):
     _allows_own_weights = True
 
     def __init__(self, *, comm: alcoll.Communicator | None = None) -> None:
-        super().__init__(comm)
+        super().__init__(Peers(comm))
 
     def _before_epoch_end(self, logs: dict[str, Any] | None) -> None:
         # An earlier callback would otherwise set each rank's learning rate by its own loss.
@@ -93,5 +98,5 @@ class MetricAverageCallback(_fitting.Callback):
             for name, value in logs.items()
             if isinstance(value, numbers.Real | np.ndarray | tf.Tensor)
         }
-        for name, mean in (self._comm or alcoll.world()).allreduce(metrics, op="avg").items():
-            logs[name] = mean if mean.ndim else float(mean)
+        for name, mean in self._peers.reduce(metrics, "avg").items():
+            logs[name] = np.asarray(mean) if np.ndim(mean) else float(mean)
