@@ -57,6 +57,7 @@ TESTS = [
     "horovod/differential/*",
     "horovod/elastic/test_newcomers.py::test_training_that*",
     "horovod/elastic/test_run.py::test_a_kill_at_every_line*-1]",
+    "horovod/elastic/test_tensorflow.py::*",
     "horovod/libraries/*",
     "launch/test_elastic.py::*_1000_replacements*",
     "launch/test_elastic.py::*?tcp*",

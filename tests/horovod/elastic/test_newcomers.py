@@ -1,10 +1,13 @@
 """Ranks of a program for Horovod join and retire under a launcher."""
 
 import os
+import random
 import sys
+import threading
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 from elastic.forks import die
 from elastic.hazards import await_size, once
@@ -86,6 +89,42 @@ def test_a_newcomer_never_gives_the_state(launch):
         sys.exit(3)
 
     assert launch(main, "-n", 2, "--min-ranks", 1, "--max-restarts", 1, status=3) == [True]
+
+
+def test_training_that_is_killed_at_random_moments_does_each_step_once(jobs, launch):
+    def main(_):
+        state = start(step=0, total=np.zeros(1))
+
+        def kill():
+            """Two of the first ranks are spared, so that the state cannot be lost."""
+            nonlocal is_dying
+            if any(once(f"killed{number}") for number in range(60)):
+                die()
+            is_dying = False
+
+        def is_over():
+            return int(basics.size() == 4 and os.path.exists("killed59") and not is_dying)
+
+        def on_reset():
+            assert len(set(alcoll.allgather_object(state.step))) == 1
+
+        @elastic.run
+        def train(state):
+            while not alcoll.allreduce(is_over(), "min"):
+                state.total += alcoll.allreduce(np.full(1, state.step + 0.0), "avg")
+                state.step += 1
+                state.check_host_updates() if state.step % 3 else state.commit()
+
+        if is_dying := _native.is_newcomer() or basics.rank() < 2:
+            timer = threading.Timer(0.3 * random.random() + 0.5 * (not _native.is_newcomer()), kill)
+            timer.daemon = True
+            timer.start()
+        state.register_reset_callbacks([on_reset])
+        train(state)
+        post(f"result{basics.rank()}", (state.step, float(state.total[0])))
+
+    [(steps, total), *others] = launch(main, "-n", 4, "--min-ranks", 1, "--max-restarts", 60)
+    assert others == [(steps, total)] * 3 and total == sum(range(steps)) > 0
 
 
 @pytest.mark.parametrize("launcher", ["alcoll run", "horovodrun"])

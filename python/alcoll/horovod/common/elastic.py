@@ -232,6 +232,7 @@ class _HorovodRun(Run[_R]):
             return super()._attempt()
         except HostsUpdatedInterrupt as interrupt:
             self._state.save()
+            self._commits.number += self._commits.number != INVALID
             self._skips_sync = bool(interrupt.skip_sync)
             raise WorldChange(self._state._retires) from interrupt
 
@@ -259,7 +260,7 @@ class _HorovodRun(Run[_R]):
         self._await_ranks()
         if is_reset:
             state.on_reset()
-        self._sync_and_save(found["syncs"] or not are_alike, found["newest"] + 1)
+        self._sync_and_save(bool(found["syncs"]) or not are_alike, found["newest"] + 1)
 
     def _sync_and_save(self, syncs: bool, number: int) -> None:
         self._state._is_resuming = True

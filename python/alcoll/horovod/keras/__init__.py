@@ -11,6 +11,7 @@ from alcoll.horovod._keras import load_model as load_model
 from alcoll.horovod._keras import reducescatter as reducescatter
 from alcoll.horovod.common.basics import Average
 from alcoll.horovod.keras import callbacks as callbacks
+from alcoll.horovod.keras import elastic as elastic
 from alcoll.horovod.tensorflow._basics import *  # noqa: F403
 from alcoll.horovod.tensorflow.compression import Compression
 

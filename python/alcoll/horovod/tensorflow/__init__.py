@@ -3,6 +3,7 @@
 import importlib
 from typing import Any
 
+from alcoll.horovod.tensorflow import elastic as elastic
 from alcoll.horovod.tensorflow._basics import *  # noqa: F403
 from alcoll.horovod.tensorflow._optimizer import DistributedOptimizer as DistributedOptimizer
 from alcoll.horovod.tensorflow._tape import DistributedGradientTape as DistributedGradientTape
