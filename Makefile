@@ -70,7 +70,7 @@ test-long: .venv/.plugins .venv/.trainers .envs/torch-2.11/.ready test-doubles
 	cargo test --locked -p alcoll-control --test sim deadlocks -- --ignored
 
 # Beside real Horovod, and under libraries that were written for it.
-test-horovod: .venv/.alcoll .venv/.test .venv/.frameworks .envs/horovod/.ready .envs/horovod-libraries/.ready
+test-horovod: .venv/.alcoll .venv/.test .venv/.frameworks .envs/horovod/.ready .envs/horovod-tf/.ready .envs/horovod-libraries/.ready
 	DIFFERENTIAL_SEED=$(SEED) $(BIN)/pytest tests/horovod/differential tests/horovod/libraries
 
 quick: .venv/.alcoll .venv/.test
@@ -106,7 +106,7 @@ memcheck: .venv/.plugins .venv/.test
 old-frameworks: .venv/.plugins $(patsubst %,.envs/old-%/.ready,tf jax)
 	for old in .envs/old-tf .envs/old-jax; do \
 		$(BIN)/uv pip install --quiet --reinstall --python $$old/bin/python dist/*.whl ./horovod || exit; done
-	.envs/old-tf/bin/python -m pytest tests/training/tensorflow
+	.envs/old-tf/bin/python -m pytest tests/training/tensorflow tests/horovod/tensorflow
 	.envs/old-jax/bin/python -m pytest tests/training/jax
 
 # One release at a time, and on after a failure. Without bytecode, imports take most of the time.
@@ -242,9 +242,11 @@ conda.newest-python := python
 # gcc 8 has the libstdc++ of the oldest systems with glibc 2.28.
 conda.manylinux := sysroot_linux-64=2.28 gxx_impl_linux-64=8.5 patchelf
 conda.horovod := 'horovod=0.28.1=cpu*' 'pytorch=2.1.*=cpu*' 'numpy<2' mpich
+# Its TensorFlow and its torch do not fit in one environment.
+conda.horovod-tf := 'horovod=0.28.1=cpu*' 'tensorflow=2.15.*=cpu*' mpich
 conda.aarch64 := rust=1.89 rust-std-aarch64-unknown-linux-gnu=1.89
 
-$(patsubst %,.envs/%/.ready,actionlint openssh newest-python manylinux aarch64 horovod): .envs/%/.ready:
+$(patsubst %,.envs/%/.ready,actionlint openssh newest-python manylinux aarch64 horovod horovod-tf): .envs/%/.ready:
 	micromamba create --yes --quiet --prefix "$(CURDIR)/$(@D)" --override-channels -c conda-forge \
 		$(conda.$*)
 	touch $@
