@@ -7,13 +7,14 @@ import keras
 import numpy as np
 from sklearn.datasets import load_digits
 
-import alcoll.tensorflow as hvd
+import alcoll.tensorflow
+from alcoll.tensorflow.callbacks import BroadcastGlobalVariablesCallback, MetricAverageCallback
 
 BATCH, EPOCHS, HELD_OUT = 32, 10, 300
 
 
 def main() -> None:
-    rank, size = hvd.rank(), hvd.size()
+    rank, size = alcoll.rank(), alcoll.size()
     images, labels = load_digits(return_X_y=True)
     images = (images / 16).astype(np.float32)
     order = np.random.default_rng(0).permutation(len(labels))
@@ -25,12 +26,12 @@ def main() -> None:
     keras.utils.set_random_seed(rank)
     model = keras.Sequential([keras.layers.Dense(64, activation="relu"), keras.layers.Dense(10)])
     model.compile(
-        hvd.DistributedOptimizer(keras.optimizers.Adam(0.01)),
+        alcoll.tensorflow.DistributedOptimizer(keras.optimizers.Adam(0.01)),
         keras.losses.SparseCategoricalCrossentropy(from_logits=True),
     )
     callbacks = [
-        hvd.callbacks.BroadcastGlobalVariablesCallback(0),
-        hvd.callbacks.MetricAverageCallback(),
+        BroadcastGlobalVariablesCallback(0),
+        MetricAverageCallback(),
     ]
     model.fit(images[mine], labels[mine], BATCH, EPOCHS, verbose=0, callbacks=callbacks)
 

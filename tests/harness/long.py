@@ -59,6 +59,7 @@ TESTS = [
     "horovod/elastic/test_run.py::test_a_kill_at_every_line*-1]",
     "horovod/elastic/test_tensorflow.py::*",
     "horovod/libraries/*",
+    "horovod/tensorflow/test_faults.py::*",
     "horovod/tensorflow/test_sessions.py::test_adasum*",
     "launch/test_elastic.py::*_1000_replacements*",
     "launch/test_elastic.py::*?tcp*",

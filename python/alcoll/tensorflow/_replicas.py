@@ -112,17 +112,30 @@ class Replicas:
     def _count(self) -> None:
         stage, count = tf.unstack(self._read(), 2)
         self._write(stage, count + 1)
-        tf.cond((count < _PERIOD) | tf.equal(count % _PERIOD, 0), self._sample, lambda: None)
+        tf.cond(is_sampled(count), self._sample, lambda: None)
 
     def _sample(self) -> None:
         weights = [each for each in self.weights if tf.as_dtype(each.dtype).is_floating]
         if not weights:
             return
-        ours = tf.concat([_samples_of(weight) for weight in weights], 0)
+        ours = samples_of(weights)
         found = self.peers.maximum("samples of the replicas", tf.stack([ours, -ours]))
-        is_coarse = any(tf.as_dtype(weight.dtype).size < 4 for weight in weights)
-        limit = _TOLERANCE * (8 if is_coarse else 1) * tf.reduce_sum(tf.abs(found[0]))
-        fail_if(tf.reduce_sum(found[0] + found[1]) > limit, alcoll.MismatchError(PROBLEM))
+        fail_if(have_drifted(found, weights), alcoll.MismatchError(PROBLEM))
+
+
+def is_sampled(updates: Any) -> Any:
+    return (updates < _PERIOD) | (updates % _PERIOD < 1)
+
+
+def samples_of(weights: Sequence[Any]) -> Any:
+    return tf.concat([_samples_of(weight) for weight in weights], 0)
+
+
+def have_drifted(found: Any, weights: Sequence[Any]) -> Any:
+    """`found` has the ranks' maximum of the samples, and that of their negatives."""
+    is_coarse = any(tf.as_dtype(weight.dtype).size < 4 for weight in weights)
+    limit = _TOLERANCE * (8 if is_coarse else 1) * tf.reduce_sum(tf.abs(found[0]))
+    return tf.reduce_sum(found[0] + found[1]) > limit
 
 
 def _samples_of(weight: Any) -> Any:

@@ -33,7 +33,9 @@ def signatures():
 
 def default(parameter):
     value = parameter.default
-    return value.__name__ if inspect.isclass(value) else repr(value).partition("(")[0]
+    if value is hvd.global_process_set:
+        return "global_process_set"
+    return value.__name__ if inspect.isclass(value) else repr(value)
 
 
 def plain(result):
@@ -182,7 +184,7 @@ def main():
         "fit, passes": lambda: fit(rank, optimizers.Adam(0.1), backward_passes_per_step=2),
         "fit, warmup": lambda: fit(rank, optimizers.SGD(0.1, 0.9), schedules[:1]),
         "fit, schedule": lambda: fit(
-            rank, optimizers.RMSprop(0.1, momentum=0.5, epsilon=0), schedules[1:]
+            rank, optimizers.RMSprop(0.1, momentum=0.5, epsilon=1e-12), schedules[1:]
         ),
         "session": lambda: session(rank),
         "session, passes": lambda: session(rank, backward_passes_per_step=2),

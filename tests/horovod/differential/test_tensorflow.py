@@ -12,11 +12,11 @@ from launch.processes import jobs  # noqa: F401
 from .test_differential import differences
 
 RANK = Path(__file__).with_name("tensorflow_rank.py")
-# Horovod's modules import these for their own use.
+# Horovod's modules import these for their own use, and its `init` shows only *args and **kwargs.
 INTERNAL = """
     LocalGradientAggregationHelper check_extension check_num_rank_power_of_2 gpu_available
     handle_average_backwards_compatibility is_version_greater_equal_than refs_to_vars split_list
-    vars_to_refs
+    vars_to_refs init
 """
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from harness import equal, on_ranks
+from harness import equal, on_ranks, raises
 from training.tensorflow.horovod_rig import hvd, session, start
 from training.tensorflow.rig import MARKS, close, on_three_ranks, tf
 
@@ -62,6 +62,26 @@ def test_the_optimizer_and_the_hook(comm):
         options = {"backward_passes_per_step": 2, "average_aggregated_gradients": averages}
         found = train(rank, 4, lambda each: hvd.DistributedOptimizer(each, **options))  # noqa: B023
         close(found, after(*counts), averages)
+
+
+@on_three_ranks
+def test_replicas_that_differ(comm):
+    start()
+    v1 = tf.compat.v1
+    with tf.Graph().as_default(), session() as running:
+        weight = v1.Variable(float(comm.rank()))
+        optimizer = hvd.DistributedOptimizer(v1.train.GradientDescentOptimizer(1.0))
+        pairs = optimizer.compute_gradients(weight * 1.0)
+        update = optimizer.apply_gradients(pairs)
+        running.run(v1.global_variables_initializer())
+        for harmless in (pairs, pairs, update):
+            running.run(harmless)
+        with raises(tf.errors.FailedPreconditionError, "second update", "differ by rank"):
+            running.run(update)
+        equal(running.run(weight), comm.rank() - 1, "unchanged")
+        running.run(hvd.broadcast_global_variables(2))
+        running.run(update)
+        equal(running.run(weight), 0, "after a broadcast")
 
 
 @on_ranks(2, scope="module", backends=["shm"])

@@ -1,5 +1,6 @@
 """alcoll's errors as the `tf.errors` that Horovod's ops raise."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ import tensorflow as tf
 from tensorflow.python.framework import op_def_library
 
 from alcoll import _native
+from alcoll._threads import as_kernel
 from alcoll.horovod import _job
 
 FAILURES = (_native.Error, ValueError, TypeError)
@@ -43,9 +45,11 @@ def in_graph(
     """
     _native.tensorflow_register()
 
+    work = function if token is None else functools.partial(as_kernel, function)
+
     def run(token: Any, *arrays: Any) -> list[Any]:
         try:
-            status, results = b"", function(*arrays)
+            status, results = b"", work(*arrays)
         except FAILURES as error:
             failure = translated(error)
             status = bytes([failure.error_code]) + failure.message.encode(errors="replace")

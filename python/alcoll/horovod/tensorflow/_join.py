@@ -3,6 +3,7 @@
 import tensorflow as tf
 
 from alcoll.horovod import _job, _objects
+from alcoll.horovod.tensorflow import _drift
 from alcoll.horovod.tensorflow._exchange import TENSORS, Exchange
 from alcoll.horovod.tensorflow.util import unwrapped
 from alcoll.tensorflow import _replicas
@@ -15,6 +16,7 @@ def join(may_assign: bool) -> int:
         _catch_up(last)
     if tf.compat.v1.executing_eagerly_outside_functions():
         _replicas.reopen_all()
+    _drift.reopen_all()
     return last
 
 

@@ -11,7 +11,7 @@ from alcoll._native import is_newcomer
 from alcoll.horovod import _job
 from alcoll.horovod.common.basics import Average, op_name
 from alcoll.horovod.common.process_sets import ProcessSet, global_process_set
-from alcoll.horovod.tensorflow import _places, _routes, _sessions
+from alcoll.horovod.tensorflow import _drift, _places, _routes, _sessions
 from alcoll.horovod.tensorflow._exchange import Exchange
 from alcoll.horovod.tensorflow._reductions import Reduction, on
 from alcoll.horovod.tensorflow.util import VariableSet
@@ -88,7 +88,11 @@ class SetReducer(Reducer):
             # Ranks that lack different gradients must get a mismatch.
             missing = [at for at, each in enumerate(results) if each is None]
             note = f"gradients but for {missing}" if missing else "gradients"
-            reduced = self._reduce([results[at] for at in shared], note)
+            weights = [sources[at] for at in shared if isinstance(sources[at], tf.Variable)]
+            # Adasum's optimizer lets the ranks' weights part.
+            is_checked = _sessions.is_building() and self._op != "adasum"
+            with tf.control_dependencies(_drift.check(set_id, weights) if is_checked else []):
+                reduced = self._reduce([results[at] for at in shared], note)
             for at, result in zip(shared, reduced, strict=True):
                 results[at] = result
         for at in sorted({*present} - {*shared}) if self._scales_local else ():

@@ -140,7 +140,9 @@ def grouped_allgather(
     inputs = list(map(tf.convert_to_tensor, tensors))
     if any(x.shape.rank == 0 for x in inputs):
         problem = "allgather needs tensors with at least one axis. Reshape a scalar to [1]."
-        raise tf.errors.FailedPreconditionError(None, None, problem)
+        if tf.executing_eagerly():
+            raise tf.errors.FailedPreconditionError(None, None, problem)
+        raise ValueError(problem)
     exchange = _exchange("allgather", process_set, name, ignore_name_scope)
     return differentiably(exchange, inputs) if inputs else []
 

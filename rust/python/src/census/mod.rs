@@ -86,7 +86,7 @@ fn are_alone(py: Python<'_>, blocked: &[Thread]) -> PyResult<bool> {
         .call_method0("_current_frames")?;
     let frames = frames.cast_into::<PyDict>()?;
     let is_blocked = |ident| blocked.iter().any(|thread| thread.pthread == ident);
-    let (mut in_graphs, mut in_backward) = (0, 0);
+    let (mut in_graphs, mut in_backward, mut in_python) = (0, 0, 0);
     for (ident, frame) in &frames {
         if !is_blocked(ident.extract()?) {
             match stacks::activity(&frame)? {
@@ -96,6 +96,8 @@ fn are_alone(py: Python<'_>, blocked: &[Thread]) -> PyResult<bool> {
                 Activity::RunningBackward => in_backward += 1,
                 Activity::Joining(_) | Activity::Free => return Ok(false),
             }
+        } else if stacks::is_kernel(&frame)? {
+            in_python += 1;
         }
     }
     // Apart from the wait at exit, only a graph's kernel has no Python on its stack.
@@ -103,7 +105,7 @@ fn are_alone(py: Python<'_>, blocked: &[Thread]) -> PyResult<bool> {
     let is_kernel = |thread: &&Thread| {
         thread.pthread != exiting && !frames.contains(thread.pthread).unwrap_or(true)
     };
-    let kernels = blocked.iter().filter(is_kernel).count();
+    let kernels = in_python + blocked.iter().filter(is_kernel).count();
     // A graph makes one call at a time. So with as many kernels as graphs, each waits for its own.
     let are_graphs_blocked =
         in_graphs == kernels && (kernels == 0 || !frameworks::are_mixed(&modules)?);

@@ -39,6 +39,19 @@ fn function(frame: &Bound<'_, PyAny>) -> PyResult<(String, String)> {
     ))
 }
 
+/// Whether the thread with this innermost frame makes a graph's call.
+pub fn is_kernel(top: &Bound<'_, PyAny>) -> PyResult<bool> {
+    let mut frame = top.clone();
+    while !frame.is_none() {
+        let (module, name) = function(&frame)?;
+        if (&*module, &*name) == ("alcoll._threads", "as_kernel") {
+            return Ok(true);
+        }
+        frame = frame.getattr("f_back")?;
+    }
+    Ok(false)
+}
+
 /// For the innermost frame of a thread.
 pub fn activity(top: &Bound<'_, PyAny>) -> PyResult<Activity> {
     let (mut frame, mut depth) = (top.clone(), 0);
