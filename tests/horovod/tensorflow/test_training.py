@@ -9,6 +9,7 @@ from training.tensorflow.rig import (
     close,
     derivative,
     graph,
+    has_xla,
     identical_everywhere,
     keras,
     modes,
@@ -161,7 +162,7 @@ def test_fit_with_a_local_layer(comm):
         partial = Framework("alcoll.horovod.keras").PartialDistributedOptimizer
         return partial(keras.optimizers.Adam(0.01), local_layers=model.layers[1])
 
-    model = line(rank, optimizer)
+    model = line(rank, optimizer, jit_compile=has_xla())
     shared, local = model.weights
     broadcast = hvd_keras.callbacks.BroadcastGlobalVariablesCallback(0, local_variables=local)
     history = fit(model, rank, broadcast, hvd_keras.callbacks.MetricAverageCallback(), epochs=2)

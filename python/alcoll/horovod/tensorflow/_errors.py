@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import tensorflow as tf
@@ -11,6 +11,8 @@ from tensorflow.python.framework import op_def_library
 from alcoll import _native
 from alcoll._threads import as_kernel
 from alcoll.horovod import _job
+
+_Result = TypeVar("_Result")
 
 FAILURES = (_native.Error, ValueError, TypeError)
 
@@ -26,7 +28,7 @@ def translated(error: Exception) -> Any:
     return tf.errors.InvalidArgumentError(None, None, str(error))
 
 
-def now(function: Callable[..., Any], *arguments: Any) -> Any:
+def now(function: Callable[..., _Result], *arguments: Any) -> _Result:
     try:
         return function(*arguments)
     except FAILURES as error:
