@@ -51,7 +51,6 @@ class Joinable:
         self.size = comm.size
         # The lowest rank that was active in the last call, if that had stand-ins.
         self.active_rank: int | None = None
-        self.calls_stood_in = 0
 
     def allreduce(self, x: Any, op: str) -> Any:
         return self._make("allreduce", x, op)
@@ -59,6 +58,16 @@ class Joinable:
     def allgather(self, x: Any) -> Any:
         """A joined rank has no rows."""
         return self._make("allgather", x)
+
+    def dup(self, label: str) -> Communicator:
+        """For the participant with that label, which a joined rank then stands in for too."""
+        try:
+            return self.comm.dup()
+        except MismatchError as error:
+            if _ROLL_CALL not in str(error):
+                raise
+        self._describe("dup", label, ())
+        return self.comm.dup()
 
     def start_allreduce_(self, x: Any, op: str) -> Waitable:
         """All ranks must wait for these calls in one order, and before their next other call."""
@@ -85,11 +94,12 @@ class Joinable:
             None if isinstance(leaf, float) else self.tensors.describe(leaf)
             for leaf in _native.flatten(x)[0]
         ]
-        self._call_roll(is_active=True)
-        self.comm.broadcast_object(
-            (method, _native.unflatten(x, specs), arguments), self.active_rank or 0
-        )
+        self._describe(method, _native.unflatten(x, specs), arguments)
         return getattr(self.comm, method)(x, *arguments)
+
+    def _describe(self, method: str, subject: Any, arguments: tuple[str, ...]) -> None:
+        self._call_roll(is_active=True)
+        self.comm.broadcast_object((method, subject, arguments), self.active_rank or 0)
 
     def _call_roll(self, is_active: bool) -> bool:
         """Whether any rank is active."""
@@ -100,16 +110,19 @@ class Joinable:
             self.active_rank = lowest
         return lowest < size
 
-    def stand_in(self) -> None:
+    def stand_in(self, absence: "Absence") -> None:
         """Returns once all ranks have come here."""
         while True:
             try:
                 if not self._call_roll(is_active=False):
                     return
                 method, specs, arguments = self.comm.broadcast_object(None, self.active_rank or 0)
+                absence.note_call()
+                if method == "dup":
+                    absence.adopt(specs, self.comm.dup())
+                    continue
                 leaves = [self._neutral(spec, *arguments) for spec in _native.flatten(specs)[0]]
                 getattr(self.comm, method)(_native.unflatten(specs, leaves), *arguments)
-                self.calls_stood_in += 1
             except MismatchError:
                 # The active ranks have the error too. They raise it, or answer the roll call.
                 continue
@@ -139,15 +152,19 @@ class _Started:
         self._announce()
 
 
-@dataclass(frozen=True)
-class Participant:
+class Participant(Protocol):
     """Something with a communicator of its own, such as an optimizer."""
 
-    calls: Joinable
     # What it was made for, or None for the world.
     parent: Communicator | None
-    # Collective. Gives all ranks the state of one that stayed active.
-    catch_up: Callable[[int], None]
+
+    def label(self) -> str: ...
+
+    def calls(self, comm: Communicator | None = None) -> Joinable | None:
+        """None between a regroup and its next use, unless it is given its new `comm`."""
+
+    def catch_up(self, root: int) -> None:
+        """Collective. Gives all ranks the state of one that stayed active."""
 
 
 # Each gives its participants in the order in which they were made.
@@ -158,17 +175,44 @@ def has_participants() -> bool:
     return any(True for source in sources for _ in source())
 
 
+class Absence:
+    """A joined rank's wait. Nothing tells it on which communicator the next call will come."""
+
+    def __init__(self, participants: list[Participant]) -> None:
+        self._participants = participants
+        self.calls = 0
+        self.comms: list[Communicator] = []
+        self.helpers: list[_StandIn] = []
+
+    def serve(self, calls: Joinable | None) -> None:
+        if calls is not None:
+            self.comms.append(calls.comm)
+            self.helpers.append(_StandIn(calls, self))
+
+    def adopt(self, label: str, comm: Communicator) -> None:
+        for each in self._participants:
+            if each.calls() is None and each.label() == label:
+                self.serve(each.calls(comm))
+                return
+
+    def note_call(self) -> None:
+        """The active ranks are at work, so the waits on idle communicators must not time out."""
+        self.calls += 1
+        for comm in self.comms:
+            _native.renew(comm)
+
+
 def join(
     comm: Communicator,
     tensors: Tensors,
-    wait: Callable[[], int] = lambda: 0,
+    wait: Callable[[Absence], object] = lambda _: None,
     *,
     is_whole: bool,
 ) -> int:
     """Stands in until all ranks have come, and gives the one that came last.
 
     That covers `comm` and the participants made for it, or all of them if it `is_whole`.
-    `wait` stands in for other calls meanwhile, and gives their number.
+    `wait` stands in for other calls meanwhile.
     """
     if not _native.properties(comm)["compares"]:
         raise BackendError(
@@ -179,39 +223,42 @@ def join(
     participants = [
         each for source in sources for each in source() if is_whole or each.parent is comm
     ]
-    helpers = [_StandIn(each.calls) for each in participants]
-    helpers.append(_StandIn(Joinable(comm, tensors)))
-    calls = wait()
-    for helper in reversed(helpers):
+    absence = Absence(participants)
+    for each in participants:
+        absence.serve(each.calls())
+    absence.serve(whole := Joinable(comm, tensors))
+    wait(absence)
+    # The one for `comm` may add to the list.
+    for helper in absence.helpers:
         helper.join()
         # A participant's communicator may have failed long ago, or some rank may have dropped it.
         # Ranks that need it have the error themselves, and a lost rank shows on `comm` too.
-        if helper.error and (helper is helpers[-1] or not isinstance(helper.error, Error)):
+        if helper.error and (helper.calls is whole or not isinstance(helper.error, Error)):
             raise helper.error
-        calls += helper.calls.calls_stood_in
     comm.barrier()
     # Lengths of time can be compared where the hosts' clocks cannot.
-    absences = comm.allgather_object((calls, time.monotonic() - started))
+    absences = comm.allgather_object((absence.calls, time.monotonic() - started))
     for each in participants:
-        root, each.calls.active_rank, each.calls.calls_stood_in = each.calls.active_rank, None, 0
-        if root is not None:
+        if (calls := each.calls()) and calls.active_rank is not None:
+            root, calls.active_rank = calls.active_rank, None
             each.catch_up(root)
     return absences.index(min(absences))
 
 
 class _StandIn(threading.Thread):
-    """Nothing tells a joined rank on which communicator the next call will come."""
-
-    def __init__(self, calls: Joinable) -> None:
+    def __init__(self, calls: Joinable, absence: Absence) -> None:
         super().__init__(name="alcoll-join", daemon=True)
-        self.calls = calls
+        self.calls, self._absence = calls, absence
         self.error: Exception | None = None
         self.start()
 
     def run(self) -> None:
         try:
-            self.calls.stand_in()
+            self.calls.stand_in(self._absence)
         except Exception as error:
             self.error = error
             # Or the active ranks would wait for this one.
             _native.Groups.abort(self.calls.comm)
+        finally:
+            # The two would hold each other, and so the communicator, until a collection.
+            del self._absence

@@ -75,8 +75,9 @@ def _objection(key: Key, first: Signature, sides: dict[int, Signature | None]) -
         )
     joined = [rank for rank, side in sides.items() if side is None]
     if joined and first.kind not in ("allreduce", "barrier"):
+        kind = "broadcast" if "broadcast_object" in first.note else first.kind.replace("_", "")
         return MismatchError(
-            f"{first.kind.replace('_', '').capitalize()} is not supported with Join at this time: "
+            f"{kind.capitalize()} is not supported with Join at this time: "
             f"{_ranks(joined)} called join(), and has no data for it. Make this call after join()."
         )
     return None

@@ -2,19 +2,20 @@
 
 import atexit
 import contextlib
+import functools
 import os
 import socket
 import sys
 import threading
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from alcoll import _exits, _native, _regroup, _uneven
 from alcoll._native import Communicator, Error, PeerError
 from alcoll.horovod._negotiator import Negotiator
-from alcoll.horovod._requests import Framework, Request
+from alcoll.horovod._requests import Framework
 from alcoll.horovod.common.exceptions import HorovodInternalError
 
 NOT_INITIALIZED = "Horovod has not been initialized; use hvd.init()."
@@ -65,6 +66,8 @@ class Job:
 
 job: Job | None = None
 _lock = threading.RLock()
+# These prepare what outlives a shutdown for the next `init`.
+after_stop: list[Callable[[], object]] = []
 
 
 def current() -> Job:
@@ -215,12 +218,7 @@ def remove_set(number: int) -> None:
 
 def join(framework: Framework) -> int:
     whole = member(0)
-
-    def wait() -> int:
-        whole.negotiator.calls_stood_in = 0
-        whole.negotiator.call(Request("join", [], framework, "join"))
-        return whole.negotiator.calls_stood_in
-
+    wait = functools.partial(whole.negotiator.join, framework)
     return _uneven.join(whole.comm, framework, wait, is_whole=True)
 
 
@@ -239,12 +237,14 @@ def _disconnect(reason: Error) -> None:
 def stop() -> None:
     global job
     try:
-        if sys.exc_info()[1] is None:
+        if sys.exc_info()[1] is None and not _exits.is_failing():
             _drain()
     finally:
         _disconnect(Error("Horovod has been shut down. Call hvd.init() again."))
         job = None
         _native.shutdown()
+        for action in after_stop:
+            action()
 
 
 def _forget_in_child() -> None:

@@ -18,9 +18,10 @@ from typing import Any, TypeVar
 from alcoll import _native
 from alcoll._native import Communicator, Error, MismatchError
 from alcoll._threads import wait_for_thread
+from alcoll._uneven import Absence
 from alcoll.horovod import _agreement, _requests
 from alcoll.horovod._agreement import Key, Report, Stall
-from alcoll.horovod._requests import Request
+from alcoll.horovod._requests import Framework, Request
 
 _T = TypeVar("_T")
 
@@ -46,6 +47,11 @@ def _key(request: Request) -> object:
     return request if request.name is None else (request.kind, request.name)
 
 
+def _fresh(error: BaseException) -> BaseException:
+    """One that is raised keeps its frames, and they the request with its tensors."""
+    return type(error)(*error.args)
+
+
 class Negotiator:
     def __init__(
         self,
@@ -60,8 +66,7 @@ class Negotiator:
         self._has_check: bool = properties["compares"]
         self._allows_thread: bool = properties["allows_threads"]
         self._shares_device = shares_device
-        # The requests for which this rank has stood in since it joined.
-        self.calls_stood_in = 0
+        self._absence: Absence | None = None
 
         # Held by whoever makes rounds. It guards the next two, which are the same on all ranks.
         self._turn: Any = threading.RLock()
@@ -110,6 +115,15 @@ class Negotiator:
             self._end_turn()
         return None
 
+    def join(self, framework: Framework, absence: Absence) -> None:
+        """Stands in for the other ranks' allreduces, until all have come here."""
+        self._absence = absence
+        absence.comms.append(self._comm)
+        try:
+            self.call(Request("join", [], framework, "join"))
+        finally:
+            self._absence = None
+
     def submit(self, request: Request) -> None:
         with self._lock:
             self._queue(request)
@@ -121,7 +135,7 @@ class Negotiator:
         request.framework.note_stream(request)
         with self._lock:
             if self._failure:
-                raise self._ended()
+                raise _fresh(self._failure)
             if self._pending.setdefault(_key(request), request) is not request:
                 raise ValueError(
                     f"a {request.kind} with the same name as another, {request.name!r}, is still "
@@ -142,7 +156,7 @@ class Negotiator:
         if not request.is_done:
             return None
         if request.error is not None:
-            raise request.error
+            raise _fresh(request.error)
         return request.results
 
     def _settle(self, request: Request, timeout: float | None) -> None:
@@ -150,9 +164,10 @@ class Negotiator:
             return
         if self._turn._is_owned():
             raise Error(_REENTERED)
-        self._held_until = 0.0
         if timeout is not None and self._allows_thread:
             with self._lock:
+                if request.stream is not None:
+                    self._held_until = 0.0
                 self._unpark()
                 self._work.notify()
                 self._progress.wait_for(lambda: request.is_done, timeout)
@@ -209,7 +224,8 @@ class Negotiator:
                         wait_for_thread(self._work)
                     continue
             idle = 0
-            while self._make_round(is_awaited=True):
+            # A waiter takes over, since it may make the calls that are held.
+            while self._make_round(is_awaited=True) and not self._waiters:
                 pass
             self._end_turn()
 
@@ -270,9 +286,9 @@ class Negotiator:
         for key, signature in plan.ready.items():
             if key in pending:
                 ready[key] = pending[key]
-            elif joining:
+            elif joining and self._absence:
                 ready[key] = _agreement.stand_in(signature, joining.framework)
-                self.calls_stood_in += 1
+                self._absence.note_call()
         for batch in _requests.fuse(ready):
             self._perform_agreed(batch)
         if joining and plan.have_all_joined:
@@ -287,7 +303,7 @@ class Negotiator:
             self._perform(batch)
         except _HARMLESS as error:
             if len(batch) == 1:
-                self._finish(list(batch.values()), error)
+                self._finish(list(batch.values()), _fresh(error))
                 return
             # One of them is invalid, which must not fail the others.
             for key, request in batch.items():
@@ -327,9 +343,9 @@ class Negotiator:
             _native.Groups.abort(self._comm)
             error = Error(f"an earlier collective was ended by {error!r}")
         with self._lock:
-            self._failure = self._failure or error
+            self._failure = self._failure or _fresh(error)
             for request in self._pending.values():
-                request.error, request.is_done = self._ended(), True
+                request.error, request.is_done = self._failure, True
             self._pending.clear()
             self._is_parked = False
             self._progress.notify_all()
@@ -338,8 +354,3 @@ class Negotiator:
     def close(self, reason: Error) -> None:
         self.fail(reason)
         self._comm.close()
-
-    def _ended(self) -> BaseException:
-        """A new exception each time, since a raised one keeps its frames."""
-        assert self._failure is not None
-        return type(self._failure)(*self._failure.args)

@@ -119,4 +119,19 @@ def broadcast_optimizer_state(
     tensors = packer.tensors if is_root else unpacker.tensors
     _overwrite(comm, dict(enumerate(tensors)), root_rank)
     if state is not None:
-        optimizer.load_state_dict(state)
+        _load_in_place(optimizer, state)
+
+
+def _load_in_place(optimizer: torch.optim.Optimizer, state_dict: dict[str, Any]) -> None:
+    """Wrappers such as Lookahead share the groups and the state, which torch would replace."""
+    groups, state = optimizer.param_groups, optimizer.state
+    optimizer.load_state_dict(state_dict)
+    pairs = [*zip(groups, optimizer.param_groups, strict=True), (state, optimizer.state)]
+    for old, new in pairs:
+        if old is not new:
+            old.clear()
+            old.update(new)
+    if optimizer.param_groups is not groups:
+        optimizer.param_groups = groups
+    if optimizer.state is not state:
+        optimizer.state = state

@@ -1,7 +1,7 @@
 """Groups of gradients that travel in one call."""
 
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -93,17 +93,19 @@ class ReduceConfig:
     def __init__(self, parent: Communicator | None, op: str, compression: Compressor) -> None:
         self.parent, self.op, self.compression = parent, op, compression
         self.connection: Joinable | None = None
+        # Names the optimizer to a rank that has joined.
+        self.label: Callable[[], str] = str
         if parent is not None:
-            self._connect(parent)
+            self.connect(parent.dup())
         elif not is_newcomer():
             # The next call raises this too, and may be one under alcoll.elastic.run.
             with contextlib.suppress(PeerError):
-                self._connect(world())
+                self.connect(world().dup())
 
-    def _connect(self, parent: Communicator) -> Joinable:
+    def connect(self, own: Communicator) -> Joinable:
         # Buckets leave at moments that differ by rank, so they cannot share an order with other
         # calls.
-        self.connection = Joinable(parent.dup(), TorchTensors())
+        self.connection = Joinable(own, TorchTensors())
         return self.connection
 
     @property
@@ -115,7 +117,7 @@ class ReduceConfig:
                 "regroup. Leave comm= out for one that follows the world, or make a new "
                 "optimizer with a new communicator."
             )
-        return self.connection or self._connect(world())
+        return self.connection or self.connect(Joinable(world(), TorchTensors()).dup(self.label()))
 
     def disconnect(self) -> None:
         self.connection = None

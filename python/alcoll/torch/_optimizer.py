@@ -12,15 +12,13 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from alcoll import _regroup, _uneven
+from alcoll import _regroup
 from alcoll._native import Communicator
-from alcoll.torch import _notes
+from alcoll.torch import _catching_up
 from alcoll.torch._audit import Auditor
-from alcoll.torch._broadcast import broadcast_optimizer_state, broadcast_parameters
 from alcoll.torch._buckets import ReduceConfig
 from alcoll.torch._compression import Compression, Compressor
 from alcoll.torch._reducer import Reducer
-from alcoll.torch._tensors import TorchTensors
 
 _BUCKET_BYTES = 16 << 20
 _Step = Callable[..., Any]
@@ -111,27 +109,25 @@ class Distributed(Optimizer):
         with self._alcoll_reducer.errors():
             return config.comm.allreduce(ours, config.op)
 
-    def _catch_up(self, root: int) -> None:
-        """After a `join`, on all ranks. `root` has taken every step."""
-        reducer, auditor = self._alcoll_reducer, self._alcoll_auditor
-        comm, scaler = reducer.config.comm.comm, self._alcoll_scaler and self._alcoll_scaler()
-        ours = auditor.has_parted, scaler and scaler.state_dict()
-        auditor.has_parted, scale = comm.broadcast_object(ours, root)
-        reducer.forget_steps()
-        auditor.start_over()
-        if scaler and scale:
+    def _start_over_after_join(self) -> tuple[bool, Any]:
+        """Gives what the other ranks are to `_adopt`, if this one has taken every step."""
+        self._alcoll_reducer.forget_steps()
+        scaler = self._alcoll_scaler and self._alcoll_scaler()
+        return self._alcoll_auditor.has_parted, scaler and scaler.state_dict()
+
+    def _adopt(self, has_parted: bool, scale: Any) -> None:
+        self._alcoll_auditor.has_parted = has_parted
+        self._alcoll_auditor.start_over()
+        if scale and (scaler := self._alcoll_scaler and self._alcoll_scaler()):
             scaler.load_state_dict(scale)
-        if not auditor.has_parted:
-            broadcast_parameters(
-                zip(reducer.names, reducer.parameters, strict=True), root, comm=comm
-            )
-            broadcast_optimizer_state(self, root, comm=comm)
 
 
 _all: weakref.WeakSet[Distributed] = weakref.WeakSet()
 
 
-def _start_over() -> None:
+def start_over() -> None:
+    """For a new world."""
+    _catching_up.forget_dropped()
     for optimizer in list(_all):
         optimizer._alcoll_reducer.start_over()
         optimizer._alcoll_auditor.start_over()
@@ -140,16 +136,7 @@ def _start_over() -> None:
         getattr(scaler, "_per_optimizer_states", {}).pop(id(optimizer), None)
 
 
-def _participants() -> Iterator[_uneven.Participant]:
-    for optimizer in sorted(_all, key=lambda each: each._alcoll_reducer.serial):
-        reducer = optimizer._alcoll_reducer
-        if calls := reducer.config.connection:
-            calls.tensors = TorchTensors(_notes.device_among(reducer.parameters))
-            yield _uneven.Participant(calls, reducer.config.parent, optimizer._catch_up)
-
-
-_regroup.after_each(_start_over)
-_uneven.sources.append(_participants)
+_regroup.after_each(start_over)
 
 
 def put_in_front(
@@ -315,5 +302,6 @@ def distribute(
         reducer.track(parameter, names.get(id(parameter)))
     result._alcoll_auditor = Auditor(reducer, frozen, mixin._alcoll_grace)
     _all.add(result)
+    _catching_up.add(result)
     _teach_grad_scaler()
     return result

@@ -52,6 +52,7 @@ class Reducer:
         self._lock = threading.RLock()
         self.parameters: list[Tensor] = []
         self.names: list[str] = []
+        self.references: list[weakref.ref[Tensor]] = []
         self._numbers: dict[int, int] = {}
         self._hooks: dict[int, list[Any]] = {}
         self._order: list[int] = []
@@ -85,6 +86,7 @@ class Reducer:
         number = self._numbers.setdefault(id(parameter), len(self.parameters))
         if number == len(self.parameters):
             self.parameters.append(parameter)
+            self.references.append(weakref.ref(parameter))
             self.names.append(name or f"parameter {number}")
         if parameter.requires_grad and number not in self._hooks:
             if rival := _owners.get(id(parameter)):

@@ -47,7 +47,7 @@ mod _native {
         session::regroup::{Change, admit, elastic_news, epoch, is_newcomer, min_ranks, regroup},
         session::rescue::Rescue,
         session::{PyCommunicator, fail_at_exit, identity, init, shutdown, world},
-        session::{local_rank, local_size, properties, rank, set_trace, size},
+        session::{local_rank, local_size, properties, rank, renew, set_trace, size},
         state::tracing::{before_eager, count_traces},
         stopwatch::Stopwatch,
     };

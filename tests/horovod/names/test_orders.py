@@ -11,7 +11,8 @@ from harness import equal, on_ranks, raises, same
 import alcoll
 from alcoll import _native
 from alcoll.horovod import _job
-from alcoll.horovod._requests import NUMPY, Request
+from alcoll.horovod._negotiator import Negotiator
+from alcoll.horovod._requests import NUMPY, NumPy, Request
 from alcoll.horovod.common import basics
 
 on_backends = on_ranks(3, backends=["shm", "tcp", "openmpi"], scope="module")
@@ -132,6 +133,32 @@ def test_a_bad_call_fails_alone(comm):
     with raises((TypeError, ValueError), "the op", "complex"):
         names.wait(requests[2])
     same([names.wait(requests[0]), names.wait(requests[3])], [[np.ones(1)]] * 2, "the others")
+
+
+class OnDevice(NumPy):
+    """Notes the thread that launches each request."""
+
+    def note_stream(self, request):
+        request.stream = "its stream"
+
+    def launch(self, requests, call):
+        call()
+        for request in requests:
+            request.launcher = threading.current_thread()
+
+
+@on_ranks(3, backends=["shm"], scope="module")
+def test_only_the_program_launches_on_a_shared_device(comm):
+    names = Negotiator(comm.dup(), range(3), [0] * 3, lambda: True)
+    comm.barrier()
+    pair = [Request("allreduce", [np.ones(1)], OnDevice(), op=op) for op in ("sum", "max")]
+    for request in pair:
+        names.submit(request)
+    for request in pair:
+        time.sleep(0.02)
+        names.wait(request)
+        equal(request.launcher, threading.current_thread(), request.op)
+    names.close(alcoll.Error("the test is over"))
 
 
 @on_ranks(3, backends=["shm"], scope="module")

@@ -153,6 +153,9 @@ def test_handles(comm):
         handles = [hvd.allreduce_async_(pair[0], name="a"), hvd.allreduce_async(pair[1], name="b")]
     time.sleep(0.05)
     equal([hvd.synchronize(each).item() for each in handles], [1, 1], "inference mode")
+    handle = hvd.allreduce_async(x)
+    with torch.inference_mode():
+        assert not hvd.synchronize(handle).is_inference(), "a waiter's mode marked a result"
 
 
 @on_three_ranks

@@ -138,6 +138,21 @@ def test_sparse_adam_gets_sparse_gradients(comm):
 
 
 @on_three_ranks
+def test_an_optimizer_outlives_a_shutdown_and_keeps_its_groups(comm):
+    rank = start()
+    net, alone = model(0), model(0)
+    ours, theirs = hvd.DistributedOptimizer(sgd(net)), sgd(alone)
+    groups, first, state = ours.param_groups, ours.param_groups[0], ours.state
+    for step in range(3):
+        hvd.broadcast_optimizer_state(ours, 1)
+        first["lr"] = theirs.param_groups[0]["lr"] = 0.1 / (step + 1)
+        take_step(ours, net, [rank], step), take_step(theirs, alone, range(3), step)
+        start()
+    assert ours.param_groups is groups and ours.state is state, "what a wrapper shares"
+    close(net.state_dict(), alone.state_dict(), "the weights")
+
+
+@on_three_ranks
 def test_bad_arguments(comm):
     start()
     net = model(0)
@@ -154,7 +169,8 @@ def test_bad_arguments(comm):
         with raises(ValueError, list(options)):
             hvd.DistributedOptimizer(sgd(net), **options)
     optimizer = hvd.DistributedOptimizer(sgd(net), groups=[[weight]], gradient_predivide_factor=2)
-    equal(optimizer.backward_passes_per_step, 1, "the passes")
+    optimizer.backward_passes_per_step += 1
+    equal(optimizer.backward_passes_per_step, 2, "the passes")
 
 
 @on_three_ranks

@@ -2,8 +2,10 @@
 
 import copy
 import gc
+import os
 import pickle
 import time
+import weakref
 
 from harness import Framework, equal, raises
 from harness.frameworks import torch
@@ -96,10 +98,58 @@ def test_join_gives_the_latest_rank_and_ignores_dropped_optimizers(comm):
     if comm.rank() == 0:
         del optimizer
         gc.collect()
+    # This closes its communicator on rank 0 alone.
+    parallel.DistributedOptimizer(adam(model(0)))
     for late in (1, 0):
         comm.barrier()
         time.sleep(0.5 * (comm.rank() == late))
         equal(parallel.join(), late, "the last rank")
+
+
+@on_three_ranks
+def test_an_optimizer_that_is_out_of_scope_at_the_join(comm):
+    def train(net):
+        optimizer = parallel.DistributedOptimizer(adam(net))
+        for step in range(1 + comm.rank()):
+            optimizer.zero_grad()
+            error_on(net, [comm.rank()], step).backward()
+            optimizer.step()
+        return weakref.ref(optimizer)
+
+    net = model(0)
+    reference = train(net)
+    gc.collect()
+    equal(reference(), None, "the optimizer")
+    equal(parallel.join(), 2, "the last rank")
+    identical(comm, net.parameters(), "the weights")
+
+
+@on_three_ranks
+def test_a_rank_with_no_batch_after_a_regroup(comm):
+    def wrap(optimizer, net):
+        parallel.DistributedOptimizer(optimizer)
+        alcoll.regroup()
+        return optimizer
+
+    class World:
+        def __getattr__(self, name):
+            return getattr(alcoll.world(), name)
+
+    train_unevenly(World(), wrap, parallel.join, [(2, 0, 3), (1, 1, 1)])
+
+
+@on_three_ranks
+def test_a_joined_rank_waits_for_as_long_as_the_others_train(comm):
+    net = model(0)
+    optimizer = parallel.DistributedOptimizer(adam(net))
+    alcoll.init(timeout=3)
+    for step in range(8 * bool(comm.rank())):
+        time.sleep(0.5)
+        optimizer.zero_grad()
+        error_on(net, [comm.rank()], step).backward()
+        optimizer.step()
+    assert parallel.join() != 0, "rank 0 joined first"
+    alcoll.init(timeout=float(os.environ["ALCOLL_TIMEOUT"]))
 
 
 @on_three_ranks

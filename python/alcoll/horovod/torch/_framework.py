@@ -38,6 +38,10 @@ class Torch(TorchTensors):
             request.stream = _Order(device, _current_stream(device).record_event())
 
     def launch(self, requests: Sequence[Request], call: Callable[[], None]) -> None:
+        if torch.is_inference_mode_enabled():
+            # A waiter's mode must not mark the results of others' requests.
+            with torch.inference_mode(False):
+                return self.launch(requests, call)
         orders = [request.stream for request in requests if isinstance(request.stream, _Order)]
         if not orders:
             return call()

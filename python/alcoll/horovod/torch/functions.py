@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from alcoll._native import is_newcomer
-from alcoll.horovod import _objects
+from alcoll.horovod import _job, _objects
 from alcoll.horovod.common.process_sets import ProcessSet, global_process_set
 from alcoll.horovod.torch import _calls
 from alcoll.horovod.torch._calls import entry
@@ -54,7 +54,7 @@ def broadcast_object(
     process_set: ProcessSet = global_process_set,
 ) -> Any:
     """The root's object, through cloudpickle."""
-    member = _calls.member_of(process_set)
+    member = _job.member(process_set.process_set_id)
     return _objects.broadcast(member, obj, _calls.root_in(member, root_rank), name)
 
 

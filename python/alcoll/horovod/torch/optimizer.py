@@ -17,7 +17,15 @@ from alcoll.horovod.torch import _calls
 from alcoll.horovod.torch._adasum_optimizer import AdasumSteps, combining
 from alcoll.horovod.torch._calls import entry
 from alcoll.horovod.torch.compression import Compression
-from alcoll.torch._optimizer import Distributed, check_arguments, distribute, put_in_front
+from alcoll.torch._optimizer import (
+    Distributed,
+    check_arguments,
+    distribute,
+    put_in_front,
+    start_over,
+)
+
+_job.after_stop.append(start_over)
 
 
 class _DistributedOptimizer(Distributed):
@@ -28,6 +36,10 @@ class _DistributedOptimizer(Distributed):
     @property
     def backward_passes_per_step(self) -> int:
         return self._alcoll_reducer.passes_per_step
+
+    @backward_passes_per_step.setter
+    def backward_passes_per_step(self, passes: int) -> None:
+        self.set_backward_passes_per_step(passes)
 
     def synchronize(self) -> None:
         super().synchronize()

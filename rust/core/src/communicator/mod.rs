@@ -15,7 +15,7 @@ pub use task::{Request, Task};
 pub use world::World;
 
 use std::any::Any;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -69,6 +69,7 @@ pub struct Communicator {
     subgroups: Mutex<Vec<u64>>,
     /// A timeout that counts in place of the job's.
     own_timeout: Mutex<Option<Duration>>,
+    renewals: AtomicU32,
     history: History,
     /// What the peers are told, and what becomes `failure` after that.
     cause: OnceLock<(Error, Error)>,
@@ -105,6 +106,7 @@ impl Communicator {
             lanes,
             subgroups: Mutex::default(),
             own_timeout: Mutex::default(),
+            renewals: 0.into(),
             history,
             cause,
             failure,
@@ -174,6 +176,12 @@ impl Communicator {
     /// How long a call may stand still.
     pub fn timeout(&self) -> Duration {
         lock(&self.own_timeout).unwrap_or_else(|| self.engine.timeout())
+    }
+
+    /// Makes its calls that stand still count as having moved, for a caller who knows that the
+    /// ranks that they wait for are at work.
+    pub fn renew(&self) {
+        self.renewals.fetch_add(1, Relaxed);
     }
 
     /// How long a call may stand still before the first warning.

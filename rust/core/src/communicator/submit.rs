@@ -341,6 +341,10 @@ impl Subject for Running<'_> {
         *lock(&self.0.own_timeout)
     }
 
+    fn renewals(&self) -> u32 {
+        self.0.renewals.load(Relaxed)
+    }
+
     fn activity(&self) -> String {
         let Self(communicator, signature, _) = self;
         let call = signature.rejection.map_or_else(

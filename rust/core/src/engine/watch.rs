@@ -27,6 +27,11 @@ pub(crate) trait Subject {
         None
     }
 
+    /// A number that changes whenever the wait is to count from zero again.
+    fn renewals(&self) -> u32 {
+        0
+    }
+
     /// Completes "rank 0 waits for rank 1 ...".
     fn activity(&self) -> String;
 
@@ -45,6 +50,7 @@ pub(crate) struct Watch {
     standstill: Option<Stopwatch>,
     warnings: u32,
     audits: u32,
+    renewals: u32,
     stall: Option<Arc<Stall>>,
 }
 
@@ -80,6 +86,13 @@ impl Watch {
         subject: &dyn Subject,
     ) -> Result<()> {
         engine.check_membership()?;
+        let renewals = subject.renewals();
+        if renewals != self.renewals {
+            *self = Self {
+                renewals,
+                ..Self::default()
+            };
+        }
         let waited = self
             .standstill
             .get_or_insert_with(Stopwatch::start)

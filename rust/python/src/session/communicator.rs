@@ -66,6 +66,14 @@ pub fn properties<'py>(py: Python<'py>, comm: &PyCommunicator) -> PyResult<Bound
         "timeout": comm.timeout().as_secs_f64(), "warn_after": comm.warn_after().as_secs_f64())
 }
 
+/// Restarts the timeouts of its calls in flight.
+#[pyfunction]
+pub fn renew(comm: &PyCommunicator) {
+    if let Ok(comm) = comm.inner() {
+        comm.renew();
+    }
+}
+
 #[pymethods]
 impl PyCommunicator {
     /// This process's number in the communicator.

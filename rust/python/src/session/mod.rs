@@ -16,7 +16,7 @@ use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
-pub use communicator::{PyCommunicator, properties};
+pub use communicator::{PyCommunicator, properties, renew};
 pub use exit::{at_exit, fail_at_exit};
 pub use frontend::with_runtime;
 
