@@ -241,7 +241,7 @@ conda.openssh := openssh
 conda.newest-python := python
 # gcc 8 has the libstdc++ of the oldest systems with glibc 2.28.
 conda.manylinux := sysroot_linux-64=2.28 gxx_impl_linux-64=8.5 patchelf
-conda.horovod := 'horovod=0.28.1=cpu*' 'pytorch=2.1.*=cpu*' 'numpy<2' mpich
+conda.horovod := 'horovod=0.28.1=cpu*' 'pytorch=2.1.*=cpu*' 'numpy<2' mpich=4.2
 # Its TensorFlow and its torch do not fit in one environment.
 conda.horovod-tf := 'horovod=0.28.1=cpu*' 'tensorflow=2.15.*=cpu*' mpich
 conda.aarch64 := rust=1.89 rust-std-aarch64-unknown-linux-gnu=1.89
