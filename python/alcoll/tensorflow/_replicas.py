@@ -6,6 +6,7 @@ Replicas that were once the same are then compared now and then, by samples and 
 GPU may round an update differently on each rank.
 """
 
+import gc
 import itertools
 import weakref
 from collections.abc import Hashable, Iterable, Sequence
@@ -156,8 +157,10 @@ def of_model(weights: Iterable[Any]) -> list[Replicas]:
 
 
 def variables_of(key: Hashable) -> list[Any]:
-    """All that the peers with this key keep the same."""
-    every = [each for each in list(_all.values()) if each.peers.key == key]
+    """All that the peers with this key keep the same, and have updated since the last reopening."""
+    # Or a model that the program has dropped would count on only some ranks.
+    gc.collect()
+    every = [each for each in list(_all.values()) if each.peers.key == key and each.is_in_use]
     return [variable for each in every for variable in each.weights + _alive(each._others)]
 
 

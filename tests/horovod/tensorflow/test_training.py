@@ -1,5 +1,7 @@
 """Horovod's tape, Keras optimizers, callbacks and SyncBatchNormalization."""
 
+import warnings
+
 import numpy as np
 from harness import Framework, equal, raises
 from training.tensorflow.horovod_rig import hvd, hvd_keras, start
@@ -120,6 +122,8 @@ def test_an_optimizer_does_not_reduce_what_the_tape_has(comm):
 def test_uneven_steps_and_join(comm):
     start()
     rank = comm.rank()
+    # One that only this rank has, as after load_model.
+    idle = rank and hvd.DistributedOptimizer(keras.optimizers.SGD())
     for name in ("eager", "graph"):
         weight = keras.Variable(0.0)
         optimizer = hvd.DistributedOptimizer(keras.optimizers.SGD(1.0, momentum=1e-9))
@@ -129,6 +133,12 @@ def test_uneven_steps_and_join(comm):
                 step()
             close(hvd.join(), 0, name)
             close([weight, optimizer.iterations], [-6 * epoch, 3 * epoch], name)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        if idle:
+            idle.apply_gradients([(tf.constant(3.0), weight)])
+        hvd.join()
+    assert any("stale weights" in str(each.message) for each in caught), "a rank took no step"
 
 
 @on_three_ranks

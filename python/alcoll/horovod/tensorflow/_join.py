@@ -1,10 +1,13 @@
 """Horovod's `join`, and what it does to the replicas that have missed updates."""
 
+import warnings
+
 import tensorflow as tf
 
 from alcoll.horovod import _job, _objects
-from alcoll.horovod.tensorflow import _drift
+from alcoll.horovod.tensorflow import _drift, _routes
 from alcoll.horovod.tensorflow._exchange import TENSORS, Exchange
+from alcoll.horovod.tensorflow._reducer import SetPeers
 from alcoll.horovod.tensorflow.util import unwrapped
 from alcoll.tensorflow import _replicas
 
@@ -21,13 +24,21 @@ def join(may_assign: bool) -> int:
 
 
 def _catch_up(root: int) -> None:
-    """What this cannot mend, as on a rank that has built nothing, is left to their check."""
     member = _job.member(0)
-    variables = list(map(unwrapped, _replicas.variables_of(("process set", 0))))
+    if not any(_objects.allgather(member, member.negotiator.calls_stood_in, "join")):
+        return
+    variables = list(map(unwrapped, _replicas.variables_of(SetPeers().key)))
     kinds = [(each.dtype.name, each.shape.as_list()) for each in variables]
-    cards = _objects.allgather(member, (member.negotiator.calls_stood_in, kinds), "join")
-    if variables and any(calls for calls, _ in cards) and all(each == kinds for _, each in cards):
-        exchange = Exchange("broadcast", 0, "join", root_rank=root)
-        values = exchange.call(*(tf.stop_gradient(each) for each in variables))
+    if any(theirs != kinds for theirs in _objects.allgather(member, kinds, "join")):
+        warnings.warn(
+            "after join(), the ranks that joined early have stale weights, since not all ranks "
+            "have trained the same models. Call broadcast_variables with the rank that it gives.",
+            stacklevel=2,
+        )
+    elif variables:
+        values = _routes.run(
+            Exchange("broadcast", 0, "join", root_rank=root),
+            list(map(tf.convert_to_tensor, variables)),
+        )
         for variable, value in zip(variables, values, strict=True):
             variable.assign(value)
