@@ -133,6 +133,11 @@ def test_uneven_steps_and_join(comm):
                 step()
             close(hvd.join(), 0, name)
             close([weight, optimizer.iterations], [-6 * epoch, 3 * epoch], name)
+    step()
+    weight.assign(rank)
+    hvd.join()
+    close(weight, rank, "as a barrier")
+    weight.assign(0)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         if idle:

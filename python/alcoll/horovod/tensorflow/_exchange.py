@@ -11,8 +11,10 @@ from alcoll.horovod import _job
 from alcoll.horovod._requests import NumPy, Request
 
 
-class _Tensors(NumPy):
+class Tensors(NumPy):
     """Eager tensors, and the arrays that a graph passes."""
+
+    has_stood_in = False
 
     def describe(self, x: Any) -> Spec:
         return Spec(x.dtype.name, tuple(x.shape), self.device_of(x))
@@ -23,6 +25,7 @@ class _Tensors(NumPy):
         return "cuda" if is_on_gpu and tf.test.is_built_with_cuda() else "cpu"
 
     def neutral(self, spec: Spec, op: str) -> Any:
+        self.has_stood_in = True
         values = super().neutral(spec, op)
         if spec.device == "cpu":
             return values
@@ -30,7 +33,7 @@ class _Tensors(NumPy):
             return tf.identity(values)
 
 
-TENSORS = _Tensors()
+_TENSORS = Tensors()
 
 
 class Exchange(NamedTuple):
@@ -68,7 +71,7 @@ class Exchange(NamedTuple):
         return Request(
             self.kind,
             tensors,
-            TENSORS,
+            _TENSORS,
             self.name,
             op=self.op,
             root=root,

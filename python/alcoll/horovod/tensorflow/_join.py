@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from alcoll.horovod import _job, _objects
 from alcoll.horovod.tensorflow import _drift, _routes
-from alcoll.horovod.tensorflow._exchange import TENSORS, Exchange
+from alcoll.horovod.tensorflow._exchange import Exchange, Tensors
 from alcoll.horovod.tensorflow._reducer import SetPeers
 from alcoll.horovod.tensorflow.util import unwrapped
 from alcoll.tensorflow import _replicas
@@ -14,8 +14,11 @@ from alcoll.tensorflow import _replicas
 
 def join(may_assign: bool) -> int:
     """A running graph may be reading the variables, so it cannot have them assigned."""
-    last = _job.join(TENSORS)
-    if may_assign:
+    tensors = Tensors()
+    last = _job.join(tensors)
+    # Programs also use it as a barrier, as after a restore on one rank. That changes nothing.
+    cards = _objects.allgather(_job.member(0), (tensors.has_stood_in, may_assign), "join")
+    if any(has_stood_in for has_stood_in, _ in cards) and all(may for _, may in cards):
         _catch_up(last)
     if tf.compat.v1.executing_eagerly_outside_functions():
         _replicas.reopen_all()
@@ -25,8 +28,6 @@ def join(may_assign: bool) -> int:
 
 def _catch_up(root: int) -> None:
     member = _job.member(0)
-    if not any(_objects.allgather(member, member.negotiator.calls_stood_in, "join")):
-        return
     variables = list(map(unwrapped, _replicas.variables_of(SetPeers().key)))
     kinds = [(each.dtype.name, each.shape.as_list()) for each in variables]
     if any(theirs != kinds for theirs in _objects.allgather(member, kinds, "join")):
