@@ -70,6 +70,7 @@ TESTS = [
     "horovod/tensorflow/test_sessions.py::test_many_independent*-2]",
     "horovod/tensorflow/test_sessions.py::test_replicas_that_differ*",
     "horovod/tensorflow/test_training.py::test_fit_with_a_local_layer*",
+    "horovod/tensorflow/test_training.py::test_load_model*",
     "horovod/tensorflow/test_training.py::test_one_rank_resumes*",
     "launch/test_elastic.py::*_1000_replacements*",
     "launch/test_elastic.py::*?tcp*",

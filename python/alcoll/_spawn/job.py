@@ -141,7 +141,8 @@ class Job:
                 # It may be the cause of a PeerError, but not of another rank's own exception.
                 outcomes.append(Outcome(rank, Blame.MISMATCH, summary=summary))
         elif status != 0 and worst == Blame.NONE:
-            how = f"was killed by signal {-status}" if status < 0 else f"failed: {last}"
+            cause = last or f"its exit status is {status}"
+            how = f"was killed by signal {-status}" if status < 0 else f"failed: {cause}"
             raise Error(f"the launcher of the ranks {how}")
         elif worst == Blame.NONE and len(blames) < size:
             rank = min(set(range(size)) - set(blames))

@@ -33,9 +33,11 @@ class BroadcastGlobalVariablesCallback(_fitting.Callback):
         model = self.model
         has_weights = all(layer.built for layer in model._flatten_layers())
         built = [has_weights, *(optimizer.built for optimizer in optimizers(model))]
-        state = sum(is_built << at for at, is_built in enumerate(built))
+        # A checkpoint fills such an optimizer's other variables once they are made.
+        awaits_restore = any(not each.built and int(each.iterations) for each in optimizers(model))
+        state = -1 if awaits_restore else sum(is_built << at for at, is_built in enumerate(built))
         most, least = np.asarray(self._peers.maximum("built", np.array([state, -state]))) * [1, -1]
-        if has_weights and most == least:
+        if has_weights and most == least >= 0:
             # Optimizers that are not built yet will start from the same state everywhere.
             self._broadcast()
             return

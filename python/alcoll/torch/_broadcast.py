@@ -126,7 +126,10 @@ def _load_in_place(optimizer: torch.optim.Optimizer, state_dict: dict[str, Any])
     """Wrappers such as Lookahead share the groups and the state, which torch would replace."""
     groups, state = optimizer.param_groups, optimizer.state
     optimizer.load_state_dict(state_dict)
-    pairs = [*zip(groups, optimizer.param_groups, strict=True), (state, optimizer.state)]
+    pairs: list[tuple[Any, Any]] = [
+        *zip(groups, optimizer.param_groups, strict=True),
+        (state, optimizer.state),
+    ]
     for old, new in pairs:
         if old is not new:
             old.clear()

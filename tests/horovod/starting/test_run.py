@@ -7,12 +7,12 @@ import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing import AuthenticationError
-from multiprocessing.connection import Client
+from multiprocessing.connection import Client, Listener, answer_challenge, deliver_challenge
 
 import pytest
 
 import alcoll.horovod
-from alcoll.horovod.runner import _transport
+from alcoll.horovod.runner import _caller, _hosts, _options, _transport
 
 
 def test_results_come_in_rank_order_with_labelled_output(python, jobs):
@@ -137,3 +137,30 @@ def test_only_ranks_with_the_key_get_the_task_or_are_heard(monkeypatch):
             monkeypatch.setattr(os, "environ", dict(server.variables))
             assert served(_transport.Client().fetch) == b"task"
     assert server.outcomes == []
+
+
+@pytest.mark.parametrize("lie", ["a rank's proof", "an unsigned task"])
+def test_a_rank_takes_a_task_only_from_the_caller(monkeypatch, lie):
+    keys = _transport._Keys("key")
+
+    def mock(listener):
+        with listener.accept() as rank:
+            deliver_challenge(rank, keys.rank)
+            # What another rank would answer, or what the real caller would.
+            answer_challenge(rank, keys.rank if lie == "a rank's proof" else keys.caller)
+            rank.recv_bytes()
+            _transport._send(rank, b"task", keys.rank)
+
+    with Listener(("127.0.0.1", 0)) as listener, ThreadPoolExecutor() as pool:
+        monkeypatch.setenv(_transport._VARIABLE, f"key {listener.address[1]} 1 host")
+        pool.submit(mock, listener)
+        with pytest.raises(ConnectionError if lie == "a rank's proof" else AuthenticationError):
+            _transport.Client().fetch()
+
+
+@pytest.mark.parametrize(
+    ("hosts", "stays"), [("localhost:4", True), ("localhost:2,spare.invalid:2", False)]
+)
+def test_the_caller_listens_for_spare_hosts(hosts, stays):
+    options = _options.parse(["-np=2", "--min-np=2", "--max-np=2", f"--hosts={hosts}"])
+    assert _caller._stays_here(*_hosts.plan(options, print)) == stays

@@ -99,3 +99,25 @@ def test_adasum(comm):
     with hvd.DistributedGradientTape(tf.GradientTape(), op=hvd.Adasum) as tape:
         loss = weight[0] * (rank + 1) + weight[1]
     close(tape.gradient(loss, [weight]), [np.array([1.65, 0.95])], "tape")
+
+
+@on_three_ranks
+def test_a_state_restores_variables_that_share_their_initial_tensor(comm):
+    start()
+    with tf.Graph().as_default(), session(1) as running:
+        zero = tf.zeros([])
+        pair = [tf.compat.v1.Variable(zero) for _ in range(2)]
+        running.run([pair[0].assign(1.0), pair[1].assign(2.0)])
+        hvd.elastic.TensorFlowState(pair, running).restore()
+        equal(running.run(pair), [1, 2], "the values")
+
+
+@on_three_ranks
+def test_an_optimizer_that_counts_passes_serves_one_loss(comm):
+    start()
+    with tf.Graph().as_default():
+        weight, plain = tf.compat.v1.Variable(0.0), tf.compat.v1.train.GradientDescentOptimizer(1.0)
+        optimizer = hvd.DistributedOptimizer(plain, backward_passes_per_step=2)
+        optimizer.minimize(weight * 1)
+        with raises(ValueError, "a second loss", "another optimizer"):
+            optimizer.minimize(weight * 2)

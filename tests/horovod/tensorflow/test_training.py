@@ -3,6 +3,7 @@
 import warnings
 
 import numpy as np
+import pytest
 from harness import Framework, equal, raises
 from training.tensorflow.horovod_rig import hvd, hvd_keras, start
 from training.tensorflow.rig import (
@@ -260,3 +261,53 @@ def test_sync_batch_normalization(comm):
         close(ours.moving_variance, whole.moving_variance.numpy(), name, 1e-2)
     copy = keras.saving.deserialize_keras_object(keras.saving.serialize_keras_object(ours))
     equal(type(copy), hvd.SyncBatchNormalization, "saved")
+
+
+@pytest.mark.parametrize("averages", [False, True])
+@on_three_ranks
+def test_load_model_restores_the_passes(comm, tmp_path, averages):
+    start()
+    rank, path = comm.rank(), tmp_path / "model.keras"
+
+    def optimizer(_):
+        options = {"backward_passes_per_step": 2, "average_aggregated_gradients": averages}
+        return hvd_keras.DistributedOptimizer(keras.optimizers.SGD(0.1), **options)
+
+    first = line(0, optimizer)
+    fit(first, rank)
+    if rank == 0:
+        first.save(path)
+    second = line(rank, optimizer) if rank else hvd_keras.load_model(path)
+    fit(second, rank, hvd_keras.callbacks.BroadcastGlobalVariablesCallback(0))
+    fit(first, rank)
+    close(second.weights, [each.numpy() for each in first.weights], "resumed")
+    again = hvd_keras.DistributedOptimizer(second.optimizer)
+    equal((again.gradient_accumulation_steps, again.name), (None, "SGD"), "wrapped anew")
+
+
+@on_three_ranks
+def test_one_rank_resumes_from_a_checkpoint_into_a_new_optimizer(comm, tmp_path):
+    start()
+    rank, callback = comm.rank(), hvd_keras.callbacks.BroadcastGlobalVariablesCallback
+
+    def optimizer(_):
+        return hvd_keras.DistributedOptimizer(keras.optimizers.SGD(0.1, momentum=0.5))
+
+    first, second = line(0, optimizer), line(rank, optimizer)
+    fit(first, rank)
+    if rank == 0:
+        path = tf.train.Checkpoint(model=first, optimizer=first.optimizer).save(tmp_path / "c")
+        tf.train.Checkpoint(model=second, optimizer=second.optimizer).restore(path)
+    fit(second, rank, callback(0))
+    fit(first, rank)
+    close(second.weights, [each.numpy() for each in first.weights], "resumed")
+
+
+@on_three_ranks
+def test_a_broadcast_leaves_each_rank_its_dropout(comm):
+    start()
+    layer = keras.layers.Dropout(0.5, seed=comm.rank())
+    assert layer.variables, "this Keras lists no seeds"
+    hvd.broadcast_variables(layer.variables, 0)
+    masks = hvd.allgather_object(tuple(layer(np.ones(64), training=True).numpy()))
+    equal(len(set(masks)), SIZE, "the number of different masks")

@@ -9,6 +9,7 @@ import tensorflow as tf
 from alcoll.horovod.common.basics import Average
 from alcoll.horovod.common.process_sets import ProcessSet, global_process_set
 from alcoll.horovod.tensorflow import _optimizer, functions, mpi_ops
+from alcoll.horovod.tensorflow._optimizer import saved_passes
 from alcoll.horovod.tensorflow._reducer import weights_of
 from alcoll.horovod.tensorflow.compression import Compression
 
@@ -138,5 +139,11 @@ def load_model(
     objects = {each.__name__: each for each in custom_optimizers or ()} | (custom_objects or {})
     model = keras.models.load_model(filepath, custom_objects=objects)
     if getattr(model, "optimizer", None) is not None:
-        DistributedOptimizer(model.optimizer, compression=compression)
+        passes, averages = saved_passes(model.optimizer)
+        DistributedOptimizer(
+            model.optimizer,
+            compression=compression,
+            backward_passes_per_step=passes,
+            average_aggregated_gradients=averages,
+        )
     return model

@@ -11,6 +11,7 @@ from typing import Any
 import cloudpickle
 
 from alcoll._cli import forwarding
+from alcoll._cli.hosts import Layout
 from alcoll._spawn import launcher, task
 from alcoll._spawn.job import Job, environment, python
 from alcoll._spawn.outcome import Blame, Outcome, describe, results
@@ -28,7 +29,7 @@ def run(
     options = _options.parse(words)
     launch.check(options)
     # Bad hosts are a ValueError here, and not a failed job.
-    is_local = not options.host_discovery_script and _hosts.plan(options, print)[0].is_local
+    is_local = not options.host_discovery_script and _stays_here(*_hosts.plan(options, print))
     file = io.BytesIO()
     pickle.dump((sys.argv, list(map(os.path.abspath, sys.path))), file)
     definitions = task.pack(functools.partial(func, **kwargs), args, file, cloudpickle.Pickler)
@@ -45,6 +46,12 @@ def run(
         return _results(lambda: job.all_outcomes(options.num_proc), definitions)
     size = options.min_num_proc or options.num_proc
     return _results(lambda: _of_the_last_world(job, size), definitions)
+
+
+def _stays_here(layout: Layout, elasticity: Any) -> bool:
+    """Spare slots count too, since a replacement may start there."""
+    spares = elasticity.listing if elasticity else ()
+    return layout.is_local and all(is_local for _, is_local, _ in spares)
 
 
 def _of_the_last_world(job: Job, size: int) -> list[Outcome]:

@@ -1,10 +1,11 @@
 """How the task of `horovod.run` gets to ranks on any host, and their outcomes back.
 
-The caller listens, and ranks connect. Each end shows that it has the job's key before anything is
-unpickled.
+The caller listens, and ranks connect. Each end shows that it has the job's key, and signs what the
+other will unpickle. The ends use the key differently, so that no rank can vouch for a caller.
 """
 
 import contextlib
+import hmac
 import os
 import pickle
 import secrets
@@ -25,14 +26,37 @@ _SILENCE_SECONDS = 60
 _CONNECT_SECONDS = 10
 
 
+class _Keys:
+    def __init__(self, key: str) -> None:
+        self.rank, self.caller = f"{key} rank".encode(), f"{key} caller".encode()
+
+
+def _signature(data: bytes | memoryview, key: bytes) -> bytes:
+    # Not the key of the challenges, with which an end signs whatever it is asked to.
+    return hmac.digest(key + b" data", data, "sha256")
+
+
+def _send(connection: Connection, data: bytes | memoryview, key: bytes) -> None:
+    connection.send_bytes(_signature(data, key))
+    connection.send_bytes(data)
+
+
+def _receive(connection: Connection, key: bytes) -> bytes:
+    signature, data = connection.recv_bytes(), connection.recv_bytes()
+    if not hmac.compare_digest(signature, _signature(data, key)):
+        raise AuthenticationError("what came for horovod.run is not signed with the job's key")
+    return data
+
+
 class Server:
     def __init__(self, task: memoryview, is_local: bool, ports: tuple[int, int] | None) -> None:
-        self._task, self._key = task, secrets.token_hex(32)
+        key = secrets.token_hex(32)
+        self._task, self._keys = task, _Keys(key)
         self._threads: dict[socket.socket, threading.Thread] = {}
         self.listener = _listen(is_local, ports)
         self.listener.setblocking(False)
         port = self.listener.getsockname()[1]
-        self.variables = {_VARIABLE: f"{self._key} {port} {int(is_local)} {_host()}"}
+        self.variables = {_VARIABLE: f"{key} {port} {int(is_local)} {_host()}"}
         # In order of arrival.
         self.outcomes: list[Outcome] = []
 
@@ -58,12 +82,12 @@ class Server:
         # A rank that was lost, or a stranger.
         ignored = (OSError, EOFError, AuthenticationError, AssertionError)
         with peer, contextlib.suppress(*ignored), _framed(peer) as connection:
-            deliver_challenge(connection, self._key.encode())
-            answer_challenge(connection, self._key.encode())
+            deliver_challenge(connection, self._keys.rank)
+            answer_challenge(connection, self._keys.caller)
             if connection.recv_bytes() == _FETCH:
-                connection.send_bytes(self._task)
+                _send(connection, self._task, self._keys.caller)
             else:
-                self.outcomes.append(pickle.loads(connection.recv_bytes()))
+                self.outcomes.append(pickle.loads(_receive(connection, self._keys.rank)))
                 connection.send_bytes(b"")
         del self._threads[peer]
 
@@ -71,8 +95,8 @@ class Server:
 class Client:
     def __init__(self) -> None:
         # What the task starts has no business with the caller.
-        self._key, port, is_local, *host = os.environ.pop(_VARIABLE).split()
-        self._port = int(port)
+        key, port, is_local, *host = os.environ.pop(_VARIABLE).split()
+        self._keys, self._port = _Keys(key), int(port)
         if is_local == "1" or host == _host().split():
             self._addresses = ["127.0.0.1"]
         else:
@@ -82,13 +106,13 @@ class Client:
     def fetch(self) -> bytes:
         with self._connect() as connection:
             connection.send_bytes(_FETCH)
-            return connection.recv_bytes()
+            return _receive(connection, self._keys.caller)
 
     def report(self, outcome: Outcome) -> None:
         """Returns when the caller has it."""
         with self._connect() as connection:
             connection.send_bytes(_REPORT)
-            connection.send_bytes(pickle.dumps(outcome))
+            _send(connection, pickle.dumps(outcome), self._keys.rank)
             connection.recv_bytes()
 
     def _connect(self) -> Connection:
@@ -97,8 +121,8 @@ class Client:
             try:
                 with socket.create_connection((address, self._port), _CONNECT_SECONDS) as caller:
                     connection = _framed(caller)
-                answer_challenge(connection, self._key.encode())
-                deliver_challenge(connection, self._key.encode())
+                answer_challenge(connection, self._keys.rank)
+                deliver_challenge(connection, self._keys.caller)
             except (OSError, EOFError, AuthenticationError, AssertionError) as error:
                 problems.append(f"{address}: {error or type(error).__name__}")
             else:

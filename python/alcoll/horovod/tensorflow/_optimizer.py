@@ -13,6 +13,10 @@ from alcoll.horovod.tensorflow.compression import Compression
 from alcoll.horovod.tensorflow.util import entry
 from alcoll.tensorflow._optimizer import distribute
 
+# Keras saves the number of passes, but only an optimizer's name can say that they are Horovod's,
+# and whether they are averaged. Saved models hold these words.
+_SUFFIXES = {False: "_summing_passes", True: "_averaging_passes"}
+
 
 @entry
 def DistributedOptimizer(
@@ -78,15 +82,32 @@ def _of_keras(
     if isinstance(optimizer, keras.optimizers.Optimizer):
         inner = innermost(optimizer)
         lacks_sums = inner.built and passes not in (1, inner.gradient_accumulation_steps)
-        if hasattr(inner, "_alcoll") or lacks_sums:
+        had_passes = saved_passes(optimizer)[0]
+        if hasattr(inner, "_alcoll") or lacks_sums or had_passes not in (1, passes):
             # Horovod always starts from the config. This one cannot be changed in place.
             optimizer = type(optimizer).from_config(optimizer.get_config())
+            if had_passes > 1:
+                innermost(optimizer).gradient_accumulation_steps = None
     distribute(optimizer, name, reducer, passes, averages)
+    inner = innermost(optimizer)
+    plain = inner.name.removesuffix(_SUFFIXES[False]).removesuffix(_SUFFIXES[True])
+    inner.name = plain + (_SUFFIXES[bool(averages)] if passes > 1 else "")
     vars(optimizer)["register_local_var"] = reducer.local.add
     if passes > 1:
         _count_passes(keras.optimizers.Optimizer)
-        vars(innermost(optimizer))["_alcoll_counts_passes"] = True
+        vars(inner)["_alcoll_counts_passes"] = True
     return optimizer
+
+
+def saved_passes(optimizer: Any) -> tuple[int, bool]:
+    """The `backward_passes_per_step` and `average_aggregated_gradients` that it was saved with."""
+    from alcoll.tensorflow._fitting import innermost
+
+    inner = innermost(optimizer)
+    for averages, suffix in _SUFFIXES.items():
+        if inner.name.endswith(suffix):
+            return inner.gradient_accumulation_steps or 1, averages
+    return 1, False
 
 
 @functools.cache

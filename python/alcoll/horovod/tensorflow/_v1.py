@@ -96,6 +96,11 @@ class GradientOptimizer(_Wrapper):
 
     def _accumulate(self, gradients: Sequence[Any], weights: Sequence[Any]) -> list[Any]:
         """Each rank's sums are its own, so they are in no checkpoint and no broadcast."""
+        if self._count is not None:
+            raise ValueError(
+                "with backward_passes_per_step, an optimizer computes gradients once, since it "
+                "counts the runs of that op. Wrap another optimizer for each loss."
+            )
         local = v1.GraphKeys.LOCAL_VARIABLES
         pairs = [pair for pair in zip(gradients, weights, strict=True) if pair[0] is not None]
         sums = [

@@ -75,10 +75,20 @@ class TensorFlowState(ObjectState):
         if self.session is None:
             for variable, value in pairs:
                 variable.assign(value)
-        else:
-            # Feeding the initializers adds nothing to the graph, which may be finalized.
-            feeds = {variable.initializer.inputs[1]: value for variable, value in pairs}
-            self.session.run([variable.initializer for variable in self.variables], feeds)
+            return
+        # Feeding the initializers adds nothing to the graph, which may be finalized. Variables
+        # that share their initial tensor need a run each.
+        while pairs:
+            feeds: dict[Any, Any] = {}
+            initializers, later = [], []
+            for variable, value in pairs:
+                if (source := variable.initializer.inputs[1]) in feeds:
+                    later.append((variable, value))
+                else:
+                    feeds[source] = value
+                    initializers.append(variable.initializer)
+            self.session.run(initializers, feeds)
+            pairs = later
 
     def save(self) -> None:
         self._values = self._read()

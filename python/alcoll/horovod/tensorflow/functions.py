@@ -30,9 +30,11 @@ def broadcast_variables(
     inplace: bool = False,
 ) -> Any:
     """Assigns the root's values, in one call. In a session's graph it gives the op that does so."""
+    # Keras 3 lists these among a model's variables. Copies would give all ranks the same dropout.
+    shared = [each for each in variables if getattr(each, "name", None) != "seed_generator_state"]
     # A newcomer gets them from its State, once it is admitted.
     is_skipped = is_newcomer() and not _sessions.is_building()
-    values = [] if is_skipped else broadcast_(list(variables), root_rank, None, process_set)
+    values = [] if is_skipped else broadcast_(shared, root_rank, None, process_set)
     return tf.group(*values) if _sessions.is_building() else None
 
 
