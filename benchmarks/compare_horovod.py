@@ -81,13 +81,16 @@ def _arguments() -> argparse.Namespace:
 
 
 def _launch(team: Team, folder: Path) -> tuple[list[str], dict[str, str]]:
-    run = [sys.executable, "-m", "alcoll", "run", "--bind", "none", "-n"]
+    # Unbound, Horovod's threads often meet on one CPU, and it then takes ten times as long.
+    binding = "core" if team.ranks <= len(os.sched_getaffinity(0)) else "none"
+    run = [sys.executable, "-m", "alcoll", "run"]
     if team.library == "alcoll":
-        start = [*run, str(team.ranks), sys.executable]
+        start = [*run, "-n", str(team.ranks), sys.executable]
     else:
         # `alcoll run` ends all that descends from it; a killed mpiexec leaves its ranks spinning.
         tools = ENVS / "horovod/bin"
-        start = [*run, "1", str(tools / "mpiexec"), "-n", str(team.ranks), str(tools / "python")]
+        mpiexec = [str(tools / "mpiexec"), "-bind-to", binding, "-n", str(team.ranks)]
+        start = [*run, "--bind", "none", "-n", "1", *mpiexec, str(tools / "python")]
     env = {**os.environ, **_SETTINGS[team.library], "OMP_NUM_THREADS": "1"}
     return [*start, str(_RANK), str(folder / "socket"), str(START_LIMIT)], env
 

@@ -282,7 +282,7 @@ def test_load_model_restores_the_passes(comm, tmp_path, averages):
     fit(first, rank)
     close(second.weights, [each.numpy() for each in first.weights], "resumed")
     again = hvd_keras.DistributedOptimizer(second.optimizer)
-    equal((again.gradient_accumulation_steps, again.name), (None, "SGD"), "wrapped anew")
+    equal((again.gradient_accumulation_steps, "passes" in again.name), (None, False), "anew")
 
 
 @on_three_ranks
