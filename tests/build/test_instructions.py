@@ -3,11 +3,13 @@
 An install takes minutes, so its settings go to the planner here, and installs.py runs each kind.
 """
 
+import importlib.metadata
 import itertools
 import re
 import shlex
 import sys
 import tomllib
+from pathlib import Path
 
 import pytest
 from harness.building import builder, environment, plan_for, run
@@ -67,6 +69,12 @@ def test_command(command, tmp_path):
             assert "mpi-mpich" in run(builder(), *arguments, env=env, cwd=tmp_path)
         case ["alcoll", "doctor"]:
             assert run(sys.executable, "-m", "alcoll", "doctor")
+        case ["horovodrun", *arguments]:
+            assert "[X] Gloo" in run(Path(sys.executable).with_name("horovodrun"), *arguments)
+        case ["pip", "uninstall", name]:
+            # It must remove Horovod itself, and neither of ours.
+            assert not list(importlib.metadata.distributions(name=name))
+            assert importlib.metadata.version(f"alcoll-{name}")
         case ["make", *targets]:
             assert run("make", "--dry-run", "--always-make", *targets, cwd=ROOT)
         case ["pip", "install" | "wheel", *arguments]:

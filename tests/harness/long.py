@@ -2,13 +2,14 @@
 
 from fnmatch import fnmatchcase
 
-# Each repeats, with other ranks, a backend that `make test` also runs.
+# Each repeats a backend that `make test` also runs, with other ranks or another MPI.
 POOLS = {
     *[("shm-denied", 7), ("shm", 4), ("tcp", 4), ("tcp", 7)],
     *[("openmpi", 2), ("openmpi", 4), ("openmpi", 7)],
     *[("mpich", 2), ("impi", 3), ("oneccl", 3), ("oneccl", 7), ("hosts-ccl", 3)],
     *[("nccl", 3), ("nccl", 7), ("host-transfer", 3), ("host-transfer", 7)],
     *[("usm-oneccl", 3), ("usm-transfer", 3), ("shm-denied", 2), ("oneccl", 4), ("hosts-2x2", 4)],
+    *[("tcp", 2), ("mpich", 3), ("impi", 2)],
 }
 
 # By path under tests/ and name. A `?` stands for the bracket before the parameters.
@@ -23,6 +24,7 @@ TESTS = [
     "cluster/test_elastic_hosts.py::test_a_frozen_rank*",
     "cluster/test_elastic_hosts.py::test_a_rank_that_is_lost_before*",
     "cluster/test_elastic_hosts.py::test_slots_are_dropped*",
+    "cluster/test_ssh.py::test_with_openssh*",
     "cluster/test_without_mpi.py::test_host_tensors_cross_hosts?torchrun*",
     "conformance/test_huge.py::*",
     "conformance/test_layouts.py::*?usm-*",
@@ -44,6 +46,7 @@ TESTS = [
     "elastic/test_tensorflow.py::*",
     "elastic/test_torch.py::*compiled*",
     "faults/test_children.py::*?tcp*",
+    "faults/test_children.py::test_dataloader_workers*spawn*",
     "faults/test_deadlocks.py::test_a_call_in_a_graph*",
     "faults/test_deadlocks.py::test_at_the_end*?tcp*",
     "faults/test_deadlocks.py::test_groups_of_torch*",
@@ -52,6 +55,7 @@ TESTS = [
     "faults/test_lost_work.py::*?tcp*",
     "faults/test_resources.py::*?tcp*",
     "faults/test_timeouts.py::test_the_warning_comes_after_a_minute*",
+    "frameworks/test_mixed.py::*",
     "gpu/test_deadlocks.py::*",
     "gpu/test_horovod.py::*host-transfer*",
     "gpu/test_torch_training.py::test_compiled_calls*host-transfer*",
@@ -72,6 +76,7 @@ TESTS = [
     "horovod/tensorflow/test_training.py::test_fit_with_a_local_layer*",
     "horovod/tensorflow/test_training.py::test_load_model*",
     "horovod/tensorflow/test_training.py::test_one_rank_resumes*",
+    "horovod/tensorflow/test_training.py::test_warmup*",
     "launch/test_elastic.py::*_1000_replacements*",
     "launch/test_elastic.py::*?tcp*",
     "launch/test_elastic.py::*_before_the_start?*-2]",
@@ -89,6 +94,7 @@ TESTS = [
     "soak/test_limits.py::test_64_ranks_on_one_host*",
     "spawn/test_ray.py::*executor_in_a_placement_group*",
     "spawn/test_ray.py::*executor_that_fails*",
+    "sycl/test_plugin.py::test_kernels_give_the_hosts_bits*",
     "tools/test_bench.py::test_starts_its_own_ranks*torch*",
     "tools/test_check.py::test_starts_its_own_ranks*",
     "tools/test_compare.py::test_every_collective_against_a_peer?*mpi*",
@@ -97,18 +103,25 @@ TESTS = [
     "tools/test_device_option.py::test_tensors_go_to_the_device_and_back*",
     "tools/test_gpu_programs.py::test_the_benchmark_on_the_double*",
     "tools/test_tutorial.py::test_training_on_one_gpu_host*",
+    "tools/test_tutorial.py::test_training_on_two_gpu_hosts*",
     "training/*::test_the_example*",
-    "training/c10d/test_checkpoints.py::test_async_save_on_the_group*",
+    "training/c10d/test_checkpoints.py::*",
     "training/c10d/test_compile.py::test_every_call*",
+    "training/c10d/test_compile.py::test_ddp*",
     "training/c10d/test_releases.py::*",
     "training/c10d/test_starting.py::test_after_torch_has_renamed_something*",
     "training/c10d/test_starting.py::test_with_no_launcher*",
     "training/c10d/test_suspension.py::*",
     "training/c10d/test_trainers.py::*",
+    "training/jax/test_training.py::test_the_exit_waits*",
+    "training/tensorflow/test_gradients.py::test_forward_mode*",
+    "training/tensorflow/test_replicas.py::test_fit_with_a_*",
     "training/tensorflow/test_training.py::test_gradients_that_some_ranks_lack*",
+    "training/tensorflow/test_training.py::test_accumulation_and_compression*",
     "training/tensorflow/test_using.py::test_a_saved_model_loads*",
     "training/torch/test_compile.py::test_every_call*",
     "training/torch/test_compile.py::test_uneven_rows*",
+    "training/torch/test_compile.py::test_a_compiled_model_trains*",
     "training/torch/test_horovod_calls.py::test_adasum*",
 ]
 
