@@ -311,3 +311,26 @@ def test_a_broadcast_leaves_each_rank_its_dropout(comm):
     hvd.broadcast_variables(layer.variables, 0)
     masks = hvd.allgather_object(tuple(layer(np.ones(64), training=True).numpy()))
     equal(len(set(masks)), SIZE, "the number of different masks")
+
+
+@on_three_ranks
+def test_a_tapes_gradients_are_never_summed_or_scaled_twice(comm):
+    start()
+
+    def train(op, change, passes=1, is_local=False):
+        weight, plain = keras.Variable(0.0), keras.optimizers.SGD(1.0)
+        optimizer = hvd.DistributedOptimizer(plain, op=op, backward_passes_per_step=passes)
+        for _ in range(passes):
+            with tf.GradientTape() as tape:
+                loss = weight * 1.0
+            tape = hvd.DistributedGradientTape(tape, op=op)
+            if is_local:
+                tape.register_local_source(weight), optimizer.register_local_var(weight)
+            optimizer.apply_gradients([(change(tape.gradient(loss, [weight])[0]), weight)])
+        return float(weight)
+
+    equal(train(hvd.Sum, lambda x: x), -SIZE, "straight from the tape")
+    equal(train(hvd.Average, lambda x: x / 2, passes=2), -1, "a mean")
+    for case in [(hvd.Sum, tf.abs), (hvd.Sum, lambda x: x, 2), (hvd.Average, tf.abs, 1, True)]:
+        with raises(ValueError, case, "a second time"):
+            train(*case)

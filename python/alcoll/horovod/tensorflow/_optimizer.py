@@ -88,6 +88,7 @@ def _of_keras(
             optimizer = type(optimizer).from_config(optimizer.get_config())
             if had_passes > 1:
                 innermost(optimizer).gradient_accumulation_steps = None
+    reducer.may_follow_tape = True
     distribute(optimizer, name, reducer, passes, averages)
     inner = innermost(optimizer)
     plain = inner.name.removesuffix(_SUFFIXES[False]).removesuffix(_SUFFIXES[True])

@@ -14,7 +14,7 @@ from alcoll.horovod.common.process_sets import ProcessSet, global_process_set
 from alcoll.horovod.tensorflow import _drift, _places, _routes, _sessions
 from alcoll.horovod.tensorflow._exchange import Exchange
 from alcoll.horovod.tensorflow._reductions import Reduction, on
-from alcoll.horovod.tensorflow.util import VariableSet
+from alcoll.horovod.tensorflow.util import VariableSet, unwrapped
 from alcoll.tensorflow._peers import Peers
 from alcoll.tensorflow._reducer import Reducer
 
@@ -67,6 +67,8 @@ class SetReducer(Reducer):
             raise ValueError("gradient_predivide_factor not supported with op != Average")
         super().__init__(SetPeers(process_set))
         self.local = VariableSet()
+        # Whether the program gives it gradients, which a tape may then have reduced.
+        self.may_follow_tape = False
         self._process_set, self._op, self._compression = process_set, op_name(op), compression
         self._sparse_as_dense, self._scales_local = sparse_as_dense, scales_local
         self._predivide, self._devices = predivide, devices
@@ -79,7 +81,12 @@ class SetReducer(Reducer):
         present = [at for at, each in enumerate(results) if each is not None]
         # Horovod's optimizers reduce only what they derive, and so not what its tape has reduced.
         if all(getattr(results[at], "_alcoll_combined", None) == self.peers.key for at in present):
+            # The tape's are used up, so the next may be a rank's own.
+            for at in present:
+                vars(unwrapped(sources[at])).pop("_alcoll_taped", None)
             return results
+        if self.may_follow_tape:
+            self._refuse_second_reduction([sources[at] for at in present])
         shared = [at for at in present if not self.is_local(sources[at])]
         if self._sparse_as_dense:
             for at in shared:
@@ -99,11 +106,25 @@ class SetReducer(Reducer):
             results[at] = _divided(results[at], _places.size(set_id))
         return results
 
-    def mark(self, gradients: Sequence[Any]) -> None:
-        """Has an optimizer take them as they are."""
+    def mark(self, gradients: Sequence[Any], sources: Sequence[Any]) -> None:
+        """Has an optimizer take them as they are, and be wary of others for those variables."""
         for gradient in gradients:
             if gradient is not None:
                 gradient._alcoll_combined = self.peers.key
+        for source in map(unwrapped, sources):
+            if isinstance(source, tf.Variable):
+                source._alcoll_taped = self.peers.key
+
+    def _refuse_second_reduction(self, sources: Sequence[Any]) -> None:
+        """A mean of means is that mean, but a sum or a division would be made twice."""
+        for source in sources if self.peers.size() > 1 else ():
+            would_change = self._scales_local if self.is_local(source) else self._op == "sum"
+            if would_change and getattr(unwrapped(source), "_alcoll_taped", None) == self.peers.key:
+                raise ValueError(
+                    f"a DistributedGradientTape reduces the gradients of {source.name}, and this "
+                    "DistributedOptimizer would sum or scale them a second time, since they were "
+                    "changed or accumulated in between. Wrap only one of the two."
+                )
 
     def _has_others(self) -> bool:
         if _sessions.is_building():

@@ -36,7 +36,7 @@ class _DistributedTape(Tape):
     ) -> Any:
         """The gradients, reduced over the process set. They pair by position, not by name."""
         gradients = self._combine(self._tape.gradient(target, sources, output_gradients), sources)
-        self._reducer.mark(tf.nest.flatten(gradients))
+        self._reducer.mark(tf.nest.flatten(gradients), tf.nest.flatten(sources))
         return list(gradients) if type(gradients) is tuple else gradients
 
     @entry
