@@ -79,6 +79,7 @@ TESTS = [
     "horovod/tensorflow/test_training.py::test_warmup*",
     "launch/test_elastic.py::*_1000_replacements*",
     "launch/test_elastic.py::*?tcp*",
+    "launch/test_elastic.py::test_a_frozen_rank_that_the_job_outlived*",
     "launch/test_elastic.py::*_before_the_start?*-2]",
     "launch/test_ssh_as_one_host.py::*",
     "mpi/test_deadlocks.py::*mpich*",

@@ -243,6 +243,15 @@ def test_a_frozen_rank_in_a_wrapper_script_is_killed_and_replaced(jobs):
     assert job.said()[0].startswith("lost rank 1: the other ranks went on without it")
 
 
+def test_a_frozen_rank_that_the_job_outlived_is_not_the_cause(jobs):
+    job = train(jobs, 3, "--min-ranks 2", env={"ALCOLL_TIMEOUT": "4"})
+    job.world(3)[1].kill(signal.SIGSTOP)
+    job.hear("lost rank 1")
+    job.world(2)[1].kill(signal.SIGTERM)
+    assert job.status() == 128 + signal.SIGTERM
+    assert job.said()[-1] == "rank 1 failed first: killed by SIGTERM"
+
+
 def test_a_rank_that_finishes_early_is_not_replaced(jobs):
     each_step = "rank == 1 and os.path.exists('leave') and exit()"
     job = train(jobs, 2, "--min-ranks 1 --max-restarts 1", each_step=each_step)

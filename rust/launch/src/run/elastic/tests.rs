@@ -224,6 +224,34 @@ fn a_job_shrinks_to_its_least_and_then_ends_with_the_last_loss() {
 }
 
 #[test]
+fn a_loss_that_is_heard_after_the_world_that_survived_it_is_not_the_cause() {
+    let losses: [fn(&mut Job) -> Vec<String>; 3] = [
+        |job| job.kill(1),
+        |job| [job.after(LEFT_OUT_GRACE), job.kill(1)].concat(),
+        |job| job.down("b"),
+    ];
+    for lose in losses {
+        let mut job = Job::running("a1 b1 c1", "a1 b1 c1", [2, 3, 0]);
+        job.world(2, &[0, 2]);
+        lose(&mut job);
+        let failed = "3: rank 1 on c failed first: exit status 3";
+        assert_eq!(job.exit(2, 3), [failed, "Close"]);
+    }
+}
+
+#[test]
+fn the_cause_is_the_first_loss_of_the_last_world_in_whichever_order_they_end() {
+    for order in [[1, 3, 4], [3, 1, 4], [3, 4, 1]] {
+        let mut job = Job::running("a5", "a5", [3, 5, 0]);
+        job.world(2, &[0, 2, 3, 4]);
+        job.world(3, &[0, 2]);
+        let orders = order.map(|process| job.exit(process, process as u8));
+        let failed = "3: rank 2 on a failed first: exit status 3";
+        assert_eq!(orders[2], [failed, "Close"], "{order:?}");
+    }
+}
+
+#[test]
 fn a_rank_that_lost_a_peer_is_not_the_cause() {
     let mut job = Job::running("a4", "a4", [2, 4, 0]);
     job.end(0, Some(Failure::Status(1)), true);

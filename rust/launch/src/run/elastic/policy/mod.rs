@@ -48,6 +48,8 @@ struct Process {
     role: Role,
     /// In the last world that had it.
     rank: Option<usize>,
+    /// Of that world, once a later one has left it out.
+    last_epoch: Option<u64>,
     card: Option<String>,
     is_reported: bool,
     is_retiring: bool,
@@ -68,8 +70,8 @@ enum Course {
 struct Cause {
     verdict: Verdict,
     is_secondary: bool,
-    /// Whether a world has started since.
-    is_survived: bool,
+    /// Of the world that lost it. The next one can be reported sooner than the loss itself.
+    epoch: u64,
 }
 
 pub(in crate::run) struct Policy {
@@ -396,6 +398,7 @@ impl Process {
             place,
             role: Role::Newcomer,
             rank: None,
+            last_epoch: None,
             card: None,
             is_reported: false,
             is_retiring: false,

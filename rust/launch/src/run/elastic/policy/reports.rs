@@ -67,7 +67,12 @@ impl Policy {
         self.pool.lose(process.place, now);
         // As when rank 0 cannot save the result.
         let is_own_error = matches!(failure, Failure::Status(_)) && self.epoch.is_some();
-        self.blame(failure.verdict(&name), lost_peer, is_member, is_own_error);
+        let cause = Cause {
+            verdict: failure.verdict(&name),
+            is_secondary: lost_peer,
+            epoch: self.epoch_of(&process),
+        };
+        self.blame(cause, is_member, is_own_error);
     }
 
     /// Forgets a process. Ranks that wait for it at the first start-up are told.
@@ -86,18 +91,20 @@ impl Policy {
         }
     }
 
-    fn blame(&mut self, verdict: Verdict, is_secondary: bool, is_member: bool, is_own_error: bool) {
+    /// The last world that the process was in, or waited to join.
+    fn epoch_of(&self, process: &Process) -> u64 {
+        process.last_epoch.or(self.epoch).unwrap_or(0)
+    }
+
+    fn blame(&mut self, cause: Cause, is_member: bool, is_own_error: bool) {
         let is_short = self.finished + self.count(Process::is_member) < self.limits.min_ranks;
         if is_member && self.finished > 0 && (is_own_error || is_short) {
-            self.late_failure.get_or_insert_with(|| verdict.clone());
+            self.late_failure
+                .get_or_insert_with(|| cause.verdict.clone());
         }
-        let gives_way = |it: &Cause| it.is_survived || (it.is_secondary && !is_secondary);
-        if self.cause.as_ref().is_none_or(gives_way) {
-            self.cause = Some(Cause {
-                verdict,
-                is_secondary,
-                is_survived: false,
-            });
+        let weight = |it: &Cause| (it.epoch, !it.is_secondary);
+        if self.cause.as_ref().map(weight) < Some(weight(&cause)) {
+            self.cause = Some(cause);
         }
     }
 
@@ -114,10 +121,9 @@ impl Policy {
         if self.epoch >= Some(epoch) || (epoch == 0 && !self.bulletin.founders.is_empty()) {
             return;
         }
-        self.epoch = Some(epoch);
+        let previous = self.epoch.replace(epoch).unwrap_or(0);
         if epoch > 0 {
             (self.finished, self.late_failure) = (0, None);
-            self.cause.iter_mut().for_each(|it| it.is_survived = true);
         }
         let ranks: HashMap<u64, usize> = members.iter().copied().zip(0..).collect();
         for (&id, process) in &mut self.processes {
@@ -126,10 +132,14 @@ impl Policy {
                     (process.role, process.rank) = (Role::Member, Some(rank));
                     process.is_reported = true;
                 }
-                (None, Role::Member) if process.is_retiring => {
-                    process.role = Role::LeftOut(now + RETIREMENT_GRACE);
+                (None, Role::Member) => {
+                    let grace = match process.is_retiring {
+                        true => RETIREMENT_GRACE,
+                        false => LEFT_OUT_GRACE,
+                    };
+                    process.role = Role::LeftOut(now + grace);
+                    process.last_epoch = Some(previous);
                 }
-                (None, Role::Member) => process.role = Role::LeftOut(now + LEFT_OUT_GRACE),
                 _ => {}
             }
         }
@@ -151,7 +161,7 @@ impl Policy {
         };
         let was_up = self.pool.is_up(host);
         let is_there = |(&id, it): (&usize, &Process)| (it.place.host == host).then_some(id);
-        let (mut has_lost, mut has_lost_member) = (false, false);
+        let (mut lost_in, mut has_lost_member) = (None, false);
         for id in Vec::from_iter(self.processes.iter().filter_map(is_there)) {
             let Some(process) = self.remove(id) else {
                 continue;
@@ -163,12 +173,12 @@ impl Policy {
                 }
                 _ => {
                     self.pool.lose(process.place, now);
-                    has_lost = true;
+                    lost_in = lost_in.max(Some(self.epoch_of(&process)));
                     has_lost_member |= process.is_member();
                 }
             }
         }
-        let is_news = self.pool.mark_down(host, has_lost, now);
+        let is_news = self.pool.mark_down(host, lost_in.is_some(), now);
         if self.course == Course::Over {
             if has_lost_member {
                 self.actions.push(Action::Fail(verdict, false));
@@ -178,8 +188,13 @@ impl Policy {
         if is_news {
             self.say(verdict.message.clone());
         }
-        if has_lost {
-            self.blame(verdict, false, has_lost_member, false);
+        if let Some(epoch) = lost_in {
+            let cause = Cause {
+                verdict,
+                is_secondary: false,
+                epoch,
+            };
+            self.blame(cause, has_lost_member, false);
         }
     }
 }
