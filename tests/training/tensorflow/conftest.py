@@ -1,7 +1,5 @@
 """One job serves this whole folder, since importing TensorFlow costs more than the tests."""
 
-from pathlib import Path
-
 import pytest
 from harness.pool import Pools
 
@@ -13,6 +11,6 @@ def module_pools():
     return _POOLS
 
 
-def pytest_runtest_teardown(nextitem):
-    if nextitem is None or nextitem.path.parent != Path(__file__).parent:
+def pytest_runtest_teardown(item, nextitem):
+    if nextitem is None or nextitem.path.parent != item.path.parent:
         _POOLS.close()
