@@ -1,26 +1,32 @@
 """What is compared with what, and the target of each comparison."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+import bare
 import resnet
 from launchers import MPIS, Team
 
 from alcoll._cli.options import ALGORITHMS, COLLECTIVES
 
 SIZES = "8,1Ki,16Ki,256Ki,4Mi,64Mi"
-_OTHERS = ("torch", "fresh", "bare", "mpi", "crowded", "algorithms", "fused", "overlap", "trace")
-NAMES = (*COLLECTIVES, *_OTHERS)
+_VERSUS_OTHERS = ("torch", "fresh", "bare", "denied", "mpi", "crowded")
+NAMES = (*COLLECTIVES, *_VERSUS_OTHERS, "algorithms", "fused", "overlap", "trace")
 
 # Ranks for each core in the crowded cases.
 _CROWDING = 4
 
-# The least speed-up over the fastest peer: as a geometric mean, and at every size.
-_TARGETS = {
-    "allreduce": (2.5, 1.0),
-    "broadcast": (1.2, 0.9),
-    "allgather": (1.3, None),
-    "reduce_scatter": (1.3, None),
+# The least speed-up over the fastest peer: at every size, and as a geometric mean.
+_FLOOR = 0.95
+_MEANS = {
+    "allreduce": 2.5,
+    "broadcast": 1.4,
+    "allgather": 1.4,
+    "alltoall": 1.4,
+    "scatter": 1.4,
+    "gather": 1.2,
+    "sendrecv": 1.3,
+    "reduce_scatter": 1.3,
 }
 
 
@@ -66,6 +72,19 @@ def build(name: str, peers: Sequence[str], ranks: int, sizes: list[int], cores: 
         swept = [0] if collective == "barrier" else sizes
         return Case(title, collective, tensors, swept, subject, rivals, mean, floor)
 
+    def versus_bare(collective: str) -> Case:
+        title, team = f"{collective} against a bare C loop, {ranks} ranks", Team("bare", ranks)
+        routes = bare.ROUTES if collective in bare.MOVES else [""]
+        rivals = [Contender(f"C {route}".rstrip(), team, route) for route in routes]
+        swept = [0] if collective == "barrier" else sizes
+        return Case(title, collective, "numpy", swept, Contender("alcoll", ours), rivals)
+
+    def when_denied(collective: str) -> Case:
+        title = f"{collective}, direct reads denied, {ranks} ranks"
+        subject = Contender("alcoll", replace(ours, denied=True))
+        rivals = [Contender(mpi, Team(mpi, ranks, denied=True)) for mpi in mpis]
+        return Case(title, collective, "numpy", sizes, subject, rivals, 1.0, _FLOOR)
+
     def versus_views() -> Case:
         rivals = [Contender(f"{mpi} .numpy()", Team(mpi, ranks), ".numpy()") for mpi in mpis]
         title = f"allreduce, torch, peers passed t.numpy(), {ranks} ranks"
@@ -78,7 +97,7 @@ def build(name: str, peers: Sequence[str], ranks: int, sizes: list[int], cores: 
             extras.append(Contender("alcoll, rabenseifner", unchecked, "rabenseifner"))
         title = f"{collective}, backend mpi on {mpi}, checks off, {ranks} ranks"
         subject, rival = Contender("alcoll", unchecked), Contender("mpi4py", Team(mpi, ranks))
-        return Case(title, collective, "numpy", sizes, subject, [rival], 1 / 1.1, extras=extras)
+        return Case(title, collective, "numpy", sizes, subject, [rival], 1 / 1.1, 0.8, extras)
 
     def versus_portable(collective: str) -> Case:
         rivals = [Contender(algorithm, ours, algorithm) for algorithm in ALGORITHMS[collective]]
@@ -100,12 +119,11 @@ def build(name: str, peers: Sequence[str], ranks: int, sizes: list[int], cores: 
             subject = Contender("alcoll", ours)
             return [Case(title, "fresh", "numpy", sizes, subject, rivals, None, 1.0)]
         case "bare":
-            title = f"allreduce against a bare C loop, {ranks} ranks"
-            subject, rival = Contender("alcoll", ours), Contender("C", Team("bare", ranks))
-            large = [size for size in sizes if size >= 16 << 10] or sizes
             # Its ranks only spin, so each needs a core.
-            case = Case(title, "allreduce", "numpy", large, subject, [rival], None, 1 / 1.3)
-            return [case] if ranks <= cores else []
+            calls = ["allreduce", *bare.MOVES, "barrier"] if ranks <= cores else []
+            return [versus_bare(call) for call in calls]
+        case "denied":
+            return [when_denied(call) for call in bare.MOVES]
         case "mpi":
             return [versus_mpi4py(mpi, call) for mpi in mpis for call in ALGORITHMS]
         case "crowded":
@@ -122,4 +140,4 @@ def build(name: str, peers: Sequence[str], ranks: int, sizes: list[int], cores: 
         case "overlap":
             return []
         case _:
-            return [versus_peers(name, "numpy", ranks, *_TARGETS.get(name, (1.0, None)))]
+            return [versus_peers(name, "numpy", ranks, _MEANS.get(name, 1.0), _FLOOR)]

@@ -3,7 +3,8 @@
 A case is a collective on NumPy arrays, or one of:
   torch       allreduce on torch tensors, against peers passed the tensor and passed t.numpy()
   fresh       allreduce into a new array, against mpi4py with numpy.empty_like
-  bare        allreduce against a C loop over shared memory
+  bare        allreduce and the calls that move data, against C loops over shared memory
+  denied      the calls that move data, where no process may read another's memory
   mpi         allreduce and broadcast on backend mpi, against mpi4py on the same library
   crowded     allreduce and broadcast with four ranks for each core
   algorithms  auto against the portable algorithms

@@ -1,7 +1,7 @@
 """Time torch.distributed on alcoll in turns with gloo, and print Markdown.
 
 One job has a group of each backend. It times `dist.all_reduce` of float32, and a training step of
-an MLP with 25 million parameters under DDP and under alcoll's DistributedOptimizer. A ratio is the
+an MLP with 25 million parameters under DDP, FSDP2 and alcoll's DistributedOptimizer. A ratio is the
 median, over the rounds, of gloo's time divided by alcoll's.
 
 The exit status is 1 if the job fails or a result is wrong. A missed target does not change it.
@@ -90,6 +90,8 @@ def _all_reduce(groups: dict[str, Any], nbytes: int, rounds: int) -> str:
 
 def _steps(groups: dict[str, Any], rounds: int) -> list[str]:
     import torch
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.distributed.fsdp import fully_shard
 
     from alcoll.torch import DistributedOptimizer
 
@@ -97,16 +99,21 @@ def _steps(groups: dict[str, Any], rounds: int) -> list[str]:
     x = torch.randn(_BATCH, _WIDTH)
     biases = []
 
-    def on(group: Any) -> Callable[[], object]:
+    def on(wrapper: str, group: Any = None) -> Callable[[], object]:
         torch.manual_seed(0)
-        layers = [(torch.nn.Linear(_WIDTH, _WIDTH), torch.nn.ReLU()) for _ in range(_LAYERS)]
-        model: Any = torch.nn.Sequential(*(module for layer in layers for module in layer))
-        biases.append(layers[-1][0].bias)
-        optimizer: Any = torch.optim.SGD(model.parameters(), lr=0.1)
-        if group is None:
-            optimizer = DistributedOptimizer(optimizer)
-        else:
+        linears = [torch.nn.Linear(_WIDTH, _WIDTH) for _ in range(_LAYERS)]
+        model: Any = torch.nn.Sequential(
+            *(it for each in linears for it in (each, torch.nn.ReLU()))
+        )
+        if wrapper == "DDP":
             model = torch.nn.parallel.DistributedDataParallel(model, process_group=group)
+        elif wrapper == "FSDP2":
+            mesh = DeviceMesh.from_group(group, "cpu")
+            for module in (*linears, model):
+                fully_shard(module, mesh=mesh)
+        optimizer: Any = torch.optim.SGD(model.parameters(), lr=0.1)
+        if wrapper == "optimizer":
+            optimizer = DistributedOptimizer(optimizer)
 
         def step() -> None:
             optimizer.zero_grad()
@@ -114,15 +121,25 @@ def _steps(groups: dict[str, Any], rounds: int) -> list[str]:
             optimizer.step()
 
         step()
+        bias: Any = linears[-1].bias
+        biases.append((bias.full_tensor() if wrapper == "FSDP2" else bias).detach().clone())
         return step
 
-    steps = {name: on(group) for name, group in (groups | {"optimizer": None}).items()}
-    if not all(torch.allclose(bias, biases[0], atol=1e-6) for bias in biases):
+    steps = {
+        f"{wrapper} {name}": on(wrapper, group)
+        for wrapper in ("DDP", "FSDP2")
+        for name, group in groups.items()
+    }
+    steps["optimizer"] = on("optimizer")
+    steps["alone"] = on("nothing")
+    if not all(torch.allclose(bias, biases[0], atol=1e-6) for bias in biases[:-1]):
         sys.exit("the contenders' weights differ after a step")
     times = _take_turns(steps, rounds)
     return [
-        _row("DDP step", times["alcoll"], times["gloo"], 1.3),
-        _row("DistributedOptimizer step, against DDP", times["optimizer"], times["gloo"], 1.3),
+        _row("DDP step", times["DDP alcoll"], times["DDP gloo"], 1.7),
+        _row("DistributedOptimizer step, against DDP", times["optimizer"], times["DDP gloo"], 1.3),
+        _row("a step with no communication, against DDP", times["alone"], times["DDP gloo"], None),
+        _row("FSDP2 step", times["FSDP2 alcoll"], times["FSDP2 gloo"], None),
     ]
 
 

@@ -35,6 +35,9 @@ _SETTINGS = {
     "gloo": {"GLOO_SOCKET_IFNAME": "lo"},
 }
 
+# Where reading is denied. Open MPI would try it for every message.
+_WITHOUT_READS = {"openmpi": {"OMPI_MCA_smsc": "^cma"}}
+
 # For more ranks than cores.
 _YIELDING = {
     "openmpi": {"OMPI_MCA_mpi_yield_when_idle": "1"},
@@ -58,6 +61,8 @@ class Team:
     traced: bool = False
     # With a value for ALCOLL_CHECK, an MPI is driven by alcoll's backend and not by mpi4py.
     check: str = ""
+    # Whether the system refuses process_vm_readv to its ranks.
+    denied: bool = False
 
     @property
     def caller(self) -> str:
@@ -93,6 +98,8 @@ def environment(team: Team, scratch: Path) -> dict[str, str]:
     env |= {"TMPDIR": str(scratch), "BENCHMARK_PATH": json.dumps(sys.path)}
     if team.traced:
         env["ALCOLL_TRACE"] = str(scratch / "trace.json")
+    if team.denied:
+        env |= {"BENCHMARK_DENIED": "1"} | _WITHOUT_READS.get(team.library, {})
     if team.check:
         env["ALCOLL_CHECK"] = team.check
     if team.check and team.library in MPIS:

@@ -4,14 +4,17 @@ Requests and replies are lines of JSON. A request is the name of a `Worker` meth
 arguments. The end of the stream ends the rank.
 """
 
+import ctypes
 import json
 import os
 import re
+import runpy
 import signal
 import socket
 import statistics
 import sys
 import time
+from pathlib import Path
 from typing import Any
 
 # An MPI's own environment has neither torch nor the timing loop, so it borrows the driver's.
@@ -22,9 +25,29 @@ import libraries
 import resnet
 
 from alcoll._cli.timing import Data, Loop
-from alcoll._cli.workload import Workload, allocator
+from alcoll._cli.workload import ITEM, Allocator, Workload, allocator
 
 _RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "RANK")
+_SECCOMP = Path(__file__).resolve().parents[1] / "tests/harness/seccomp.py"
+
+_PAGE = 4096
+
+
+def _alike(allocate: Allocator) -> Allocator:
+    """Starts every tensor at one place in its page.
+
+    Where malloc puts an output 16 bytes further into its page than the input, the copies of libc
+    and of the kernel take five times as long on AMD CPUs. That luck should not decide a comparison.
+    """
+
+    def place(count: int) -> tuple[Any, memoryview]:
+        tensor, memory = allocate(count + _PAGE // ITEM)
+        # Where a large allocation starts by itself.
+        offset = 16 if hasattr(tensor, "ctypes") else 64
+        skip = (offset - ctypes.addressof(ctypes.c_char.from_buffer(memory))) % _PAGE
+        return tensor[skip // ITEM :][:count], memory[skip:][: count * ITEM]
+
+    return place
 
 
 class _Fresh:
@@ -93,7 +116,7 @@ class Worker:
     def _prepare(self, nbytes: int, collective: str, tensors: str, variant: str) -> Loop:
         library = self._library
         rank, size = library.rank, library.size
-        allocate = allocator("torch" if self._gloo else tensors)
+        allocate = _alike(allocator("torch" if self._gloo else tensors))
         data: Data
         if variant == "fused":
             data, variant = resnet.Gradients(rank, size, allocate), ""
@@ -128,6 +151,8 @@ def main(kind: str, address: str, cpus: list[int], patience: int) -> None:
     if cpus:
         rank = next(int(os.environ[name]) for name in _RANK_VARIABLES if name in os.environ)
         os.sched_setaffinity(0, [cpus[rank]])
+    if "BENCHMARK_DENIED" in os.environ:
+        runpy.run_path(str(_SECCOMP))["deny_direct_reads"]()
     worker = Worker(kind, f"{address}.store")
     try:
         serve(worker, address, patience)

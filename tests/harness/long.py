@@ -99,6 +99,7 @@ TESTS = [
     "tools/test_bench.py::test_starts_its_own_ranks*torch*",
     "tools/test_check.py::test_starts_its_own_ranks*",
     "tools/test_compare.py::test_every_collective_against_a_peer?*mpi*",
+    "tools/test_compare.py::test_with_direct_reads_denied*",
     "tools/test_compare.py::test_torch_tensors_and_crowded_cores*",
     "tools/test_compare.py::test_every_collective_against_a_peer?gloo*",
     "tools/test_device_option.py::test_tensors_go_to_the_device_and_back*",

@@ -57,7 +57,16 @@ def test_torch_tensors_and_crowded_cores(shell):
 def test_new_results_and_the_bare_loop(shell):
     shell.mpiexec("mpich")
     _, report = compare(shell, "fresh", "bare", "--peers=mpich", "--sizes=1000004")
-    assert [case["rows"][0]["fastest_rival"] for case in report["cases"]] == ["mpich", "C"]
+    routes = ["C cached", "C streamed", "C direct"]
+    assert [case["rivals"] for case in report["cases"]] == [["mpich"], ["C"], *[routes] * 6, ["C"]]
+    assert all(case["rows"][0]["fastest_rival"] for case in report["cases"])
+
+
+@pytest.mark.slow
+def test_with_direct_reads_denied(shell):
+    shell.mpiexec("openmpi")
+    _, report = compare(shell, "denied", "--peers=openmpi", "--sizes=1000004")
+    assert [case["rows"][0]["fastest_rival"] for case in report["cases"]] == ["openmpi"] * 6
 
 
 def test_a_large_call_takes_no_memory_but_its_result(shell):
