@@ -4,9 +4,11 @@ Start a script with `alcoll run -n 4 python train.py`, torchrun, mpirun or srun,
 `alcoll.allreduce(t)` in it.
 """
 
-from typing import TYPE_CHECKING as _TYPE_CHECKING
-
+# A `__getattr__` here would keep CPython from specialising `alcoll.allreduce` and the like, which
+# costs a tenth of a small call. So `elastic` and `ray` import what they need at first use.
 from alcoll import _exits, _regroup, _tracing
+from alcoll import elastic as elastic
+from alcoll import ray as ray
 from alcoll._native import (
     BackendError,
     Change,
@@ -92,19 +94,6 @@ __all__ = [
     "spawn",
     "world",
 ]
-
-if _TYPE_CHECKING:
-    from alcoll import elastic as elastic
-    from alcoll import ray as ray
-else:
-
-    def __getattr__(name: str) -> object:
-        if name not in ("elastic", "ray"):
-            raise AttributeError(f"module 'alcoll' has no attribute {name!r}")
-        import importlib
-
-        return importlib.import_module(f"alcoll.{name}")
-
 
 _exits.watch()
 _tracing.install()

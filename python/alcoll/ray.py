@@ -3,18 +3,20 @@
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-try:
-    from alcoll._spawn import ray_job as _ray_job
-except ModuleNotFoundError as error:
-    if error.name != "ray":
-        raise
-    raise ModuleNotFoundError(
-        "alcoll.ray needs Ray. Install it on every node: pip install 'alcoll[ray]'", name="ray"
-    ) from None
-
 __all__ = ["run"]
 
 _T = TypeVar("_T")
+
+
+def _require_ray() -> None:
+    try:
+        import ray  # noqa: F401
+    except ModuleNotFoundError as error:
+        if error.name != "ray":
+            raise
+        raise ModuleNotFoundError(
+            "alcoll.ray needs Ray. Install it on every node: pip install 'alcoll[ray]'", name="ray"
+        ) from None
 
 
 def run(
@@ -35,4 +37,7 @@ def run(
     If ranks fail, the exception of the one at fault is raised here, with its traceback as the
     cause. The actors and their placement group are always removed.
     """
-    return _ray_job.run(fn, n, args, use_gpu, num_cpus, placement_timeout)
+    _require_ray()
+    from alcoll._spawn import ray_job
+
+    return ray_job.run(fn, n, args, use_gpu, num_cpus, placement_timeout)

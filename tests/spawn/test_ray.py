@@ -81,7 +81,14 @@ def test_on_a_cluster(driver, case):
     assert report == "passed", report
 
 
-@pytest.mark.parametrize("use", ["import alcoll.ray", "import alcoll; alcoll.ray"])
+@pytest.mark.parametrize(
+    "use",
+    [
+        "import alcoll.ray; alcoll.ray.run(print, 1)",
+        "import alcoll; alcoll.ray.run(print, 1)",
+        "import alcoll.horovod.ray",
+    ],
+)
 def test_without_ray_the_error_says_what_to_install(jobs, use):
     code = f"import sys; sys.modules['ray'] = None; {use}"
     result = jobs.finish(jobs.popen([sys.executable, "-c", code], text=True))
