@@ -1,7 +1,8 @@
 """`shm` when one rank loses the right to read its peers' memory in the middle of a job."""
 
+import numpy as np
 import pytest
-from harness import MOVEMENTS, Case, with_pool
+from harness import MOVEMENTS, Case, same, sample, with_pool
 from harness.seccomp import deny_direct_reads
 
 
@@ -22,6 +23,12 @@ def lose_direct_reads(comm):
             case.but(seed=1).check(other)
     with comm.dup() as later:
         cases[0].check(later)
+    # The world has not found out, so each message is offered for reading.
+    before, after = (comm.rank() - 1) % 3, (comm.rank() + 1) % 3
+    for turn in range(2):
+        x = sample("uint8", (9_000_001,), turn, comm.rank())
+        out = comm.sendrecv(x, after, np.zeros_like(x), before)
+        same(out, sample("uint8", x.shape, turn, before), "a message")
 
 
 @with_pool(3, scope="function", backends=["shm"])

@@ -62,6 +62,19 @@ def test_out_may_overlap_x(comm):
             case.verify(comm, case.call(comm, x, out=out), f"x at {x_at}, out at {out_at}")
 
 
+@on_ranks(2, 3, bulk=True)
+def test_an_x_that_only_looks_like_its_ranks_part_of_out(comm):
+    # Its place would be right if all ranks had as many rows as it has.
+    rank, size = comm.rank(), comm.size()
+    for unit, mode in itertools.product([1, 50_000], MODES[:3]):
+        rows = [3 * unit, *[2 * unit] * (size - 1)]
+        case = Case("allgather", shape=(0, 3), rows=rows, mode=mode)
+        out = np.zeros_like(case.expected(comm))
+        x = out[rank * rows[rank] :][: rows[rank]]
+        x[...] = case.input(comm)
+        case.verify(comm, case.call(comm, x, out=out))
+
+
 @on_ranks(1, 2, 3, bulk=True)
 def test_out_may_be_x_or_another_view_of_it(comm):
     views = {"x": lambda x: x, "x.T": np.transpose, "flip(x)": np.flip}

@@ -44,6 +44,17 @@ def test_sum_and_avg_are_one_collective_without_scratch(proxy):
     check_one_collective(unproxied(proxy)[0], proxy.producer.device)
 
 
+@on_ranks(2, backends=["nccl"])
+def test_an_allgather_in_place_is_one_collective_without_scratch(proxy):
+    comm, wrap = unproxied(proxy)
+    rank = comm.rank()
+    out = wrap(np.full(10, rank, np.float32))
+    before = counters()
+    comm.allgather(out[5 * rank : 5 * rank + 5], out=out)
+    equal((counters() - before).tolist(), [1, 0, 0, 0, 0], "launches, kernels and allocations")
+    equal(out.get().tolist(), [0] * 5 + [1] * 5, "the result")
+
+
 def test_they_are_on_64_ranks_too(ranks):
     def main(_):
         # Forking spares 63 imports.

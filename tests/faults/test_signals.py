@@ -89,6 +89,27 @@ def test_peers_of_an_interrupted_rank_raise_and_all_can_start_afresh(ranks):
     ranks.run(3, main)
 
 
+@pytest.mark.shm_only("only there does a rank read another's memory")
+def test_nothing_is_received_from_the_memory_of_an_interrupted_send(ranks):
+    def main(rank):
+        x = np.full(8 << 20, 1 - rank, np.uint8)
+        alcoll.barrier()
+        if rank == 0:
+            expect_interrupt(0, alcoll.send, x, 1)
+            x[:] = 2
+            post("changed")
+            wait_for("seen")
+        else:
+            interrupt(blocked(0))
+            wait_for("changed")
+            with loses(0, "interrupted", event=None):
+                alcoll.recv(x, 0)
+            assert x.max() < 2
+            post("seen")
+
+    ranks.run(2, main)
+
+
 def test_ctrl_c_at_start_up(ranks):
     def main(rank):
         if rank == 0:

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from harness.namespaces import need_namespaces
-from harness.seccomp import deny_direct_reads
+from harness.seccomp import deny_direct_reads, hide_the_cores
 from harness.toolchains import ENVS, on_sycl
 
 
@@ -173,6 +173,14 @@ BACKENDS = {
 }
 
 SELECTED = list(BACKENDS)
+
+# Only for the tests that name them: the algorithms for a core a rank, on any machine.
+BACKENDS["shm-roomy"] = Backend(
+    {"ALCOLL_BACKEND": "shm"}, prepare=hide_the_cores, logs="each rank has a core"
+)
+BACKENDS["shm-roomy-denied"] = replace(
+    BACKENDS["shm-roomy"], prepare=lambda: (hide_the_cores(), deny_direct_reads())
+)
 
 # Only for the tests that name it. The ranks share a GPU, so the route is host-transfer.
 BACKENDS["openmpi-transfer"] = replace(

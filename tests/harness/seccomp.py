@@ -1,4 +1,4 @@
-"""Denies `process_vm_readv` to this process, as a container's seccomp profile does."""
+"""Denies system calls to this process, as a container's seccomp profile does."""
 
 import ctypes
 import errno
@@ -6,8 +6,8 @@ import os
 import platform
 import struct
 
-# The numbers of the system calls seccomp and process_vm_readv.
-SYSCALLS = {"x86_64": (317, 310), "aarch64": (277, 270)}
+# The numbers of the system calls seccomp, process_vm_readv and sched_getaffinity.
+SYSCALLS = {"x86_64": (317, 310, 204), "aarch64": (277, 270, 123)}
 
 PR_SET_NO_NEW_PRIVS = 38
 SET_MODE_FILTER = 1
@@ -26,12 +26,12 @@ def call(function, *arguments):
     return ctypes.get_errno() if function(*map(ctypes.c_long, arguments)) == -1 else 0
 
 
-def deny_direct_reads():
+def deny(number):
     """There is no way back, so call it only in ranks that no other test shares."""
-    seccomp, readv = SYSCALLS[platform.machine()]
+    seccomp, *_ = SYSCALLS[platform.machine()]
     steps = [
         (LOAD_WORD, 0, 0, 0),
-        (JUMP_IF_EQUAL, 0, 1, readv),
+        (JUMP_IF_EQUAL, 0, 1, number),
         (RETURN, 0, 0, FAIL_WITH | errno.EPERM),
         (RETURN, 0, 0, ALLOW),
     ]
@@ -41,5 +41,14 @@ def deny_direct_reads():
     )
     if error:
         raise OSError(error, f"cannot install a seccomp filter: {os.strerror(error)}")
-    error = call("syscall", readv, os.getpid(), 0, 0, 0, 0, 0)
-    assert error == errno.EPERM, f"the filter lets process_vm_readv through, with errno {error}"
+    error = call("syscall", number, os.getpid(), 0, 0, 0, 0, 0)
+    assert error == errno.EPERM, f"the filter lets system call {number} through, with errno {error}"
+
+
+def deny_direct_reads():
+    deny(SYSCALLS[platform.machine()][1])
+
+
+def hide_the_cores():
+    """`shm` then takes each rank to have a core, and runs what it would on a large machine."""
+    deny(SYSCALLS[platform.machine()][2])

@@ -198,6 +198,7 @@ impl Backend for Controlled {
             name: self.messenger.data.name(),
             inline_limit: self.inline_limit,
             compares: self.checks,
+            gathers_in_place: false,
             allows_progress_thread: self.member().plane.properties.allows_progress_thread,
         }
     }

@@ -21,11 +21,12 @@ pub use alcoll_kernels::copy::{BEYOND_CACHE, Stores};
 pub use alcoll_kernels::{DType, Op, reduce};
 pub use backend::*;
 pub use call::{
-    Algorithm, Call, CallSignature, Extras, Kind, NOTE_LIMIT, Received, Staging, TAG_LIMIT,
+    Algorithm, Call, CallSignature, Extras, Kind, NOTE_LIMIT, Received, Recipe, Staging, TAG_LIMIT,
     Tensors, check_overlaps, mix_text, share,
 };
 pub use communicator::{
-    Census, Communicator, HostPhase, Outcome, Prepared, Request, Task, Waiting, World, set_census,
+    Attempt, Census, Communicator, HostPhase, Outcome, Prepared, Request, Task, Turn, Waiting,
+    World, set_census,
 };
 pub use engine::lane::{Lane, Ticket};
 pub use engine::waiters::Thread;

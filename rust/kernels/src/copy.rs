@@ -3,10 +3,7 @@
 //! libc's `memcpy` picks `rep movsb` or a backward loop by the operands' addresses, and on some
 //! CPUs both are three times slower than a plain forward loop when another core holds the lines.
 
-use std::ptr::{copy_nonoverlapping, null_mut};
-
-use crate::reduce::Kernel;
-use crate::{DType, Op};
+use std::ptr::copy_nonoverlapping;
 
 const SHORT: usize = 2048;
 
@@ -38,46 +35,48 @@ impl Stores {
 /// As for [`copy_nonoverlapping`].
 #[inline]
 pub unsafe fn copy(from: *const u8, to: *mut u8, len: usize, stores: Stores) {
-    // SAFETY: passed on from the caller.
-    unsafe {
-        match stores {
-            _ if len < SHORT => copy_nonoverlapping(from, to, len),
-            #[cfg(target_arch = "x86_64")]
-            Stores::Streamed => stream(from, to, len),
-            _ => forward(from, to, len),
-        }
+    #[cfg(target_arch = "x86_64")]
+    if len >= SHORT && is_x86_feature_detected!("avx") {
+        // SAFETY: passed on from the caller, and the CPU has the instructions.
+        return unsafe {
+            match stores {
+                Stores::Cached => forward::<false>(from, to, len),
+                Stores::Streamed => forward::<true>(from, to, len),
+            }
+        };
     }
+    let _ = (SHORT, stores);
+    // SAFETY: passed on from the caller.
+    unsafe { copy_nonoverlapping(from, to, len) }
 }
 
 /// # Safety
 /// As for [`copy`], and `len` must be at least a cache line.
-unsafe fn forward(from: *const u8, to: *mut u8, len: usize) {
-    // Folding one source is a copy, in the widest vectors that the CPU has.
-    let kernel = Kernel::new(DType::UInt8, Op::Bor).expect("bytes have a bitwise or");
-    let head = to.align_offset(64);
-    // SAFETY: the two parts make up the range.
-    unsafe {
-        copy_nonoverlapping(from, to, head);
-        kernel.fold(&[from.add(head)], to.add(head), null_mut(), len - head);
-    }
-}
-
-/// # Safety
-/// As for [`forward`].
 #[cfg(target_arch = "x86_64")]
-unsafe fn stream(from: *const u8, to: *mut u8, len: usize) {
-    use std::arch::x86_64::{__m128i, _mm_sfence, _mm_stream_si128};
+#[target_feature(enable = "avx")]
+unsafe fn forward<const STREAMED: bool>(from: *const u8, to: *mut u8, len: usize) {
+    use std::arch::x86_64::{__m256i, _mm_sfence, _mm256_stream_si256};
     let head = to.align_offset(64);
-    let end = head + (len - head) / 64 * 64;
-    // SAFETY: the three parts make up the range, the streamed one is aligned, and the fence
-    // orders it before any later store.
+    let end = head + (len - head) / 128 * 128;
+    // SAFETY: the three parts make up the range, the middle one is aligned, and the fence orders
+    // streamed stores before any later one.
     unsafe {
         copy_nonoverlapping(from, to, head);
-        for at in (head..end).step_by(64) {
-            let line = from.add(at).cast::<[__m128i; 4]>().read_unaligned();
-            (0..4).for_each(|part| _mm_stream_si128(to.add(at + 16 * part).cast(), line[part]));
+        for at in (head..end).step_by(128) {
+            let (from, to) = (from.add(at).cast::<__m256i>(), to.add(at).cast::<__m256i>());
+            let vectors = [0, 1, 2, 3].map(|part| from.add(part).read_unaligned());
+            for (part, vector) in vectors.into_iter().enumerate() {
+                if STREAMED {
+                    _mm256_stream_si256(to.add(part), vector);
+                } else {
+                    // Or the compiler would make the loop a `memcpy` again.
+                    to.add(part).write_volatile(vector);
+                }
+            }
         }
-        _mm_sfence();
+        if STREAMED {
+            _mm_sfence();
+        }
         copy_nonoverlapping(from.add(end), to.add(end), len - end);
     }
 }

@@ -1,9 +1,12 @@
 //! Whether each rank can have a core to itself, which decides how a blocked rank waits.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use alcoll_core::{SpinPolicy, cpu_quota};
 use rustix::thread::{CpuSet, sched_getaffinity};
+
+/// A few microseconds' worth of looks at a flag.
+const BRIEF_LOOKS: u32 = 128;
 
 const WORDS: usize = CpuSet::MAX_CPU / 64;
 
@@ -76,6 +79,26 @@ impl Fit {
         } else {
             Self::Roomy
         }
+    }
+
+    /// Waits for as long as ranks that keep pace can be apart. Tells whether that was enough.
+    #[inline(always)]
+    pub fn wait_briefly(self, mut is_ready: impl FnMut() -> bool) -> bool {
+        let (mut looks, mut started) = (0, None);
+        while !is_ready() {
+            looks += 1;
+            match self {
+                Self::Roomy if looks < BRIEF_LOOKS => std::hint::spin_loop(),
+                Self::Crowded
+                    if started.get_or_insert_with(Instant::now).elapsed()
+                        < self.spin_policy().yielding =>
+                {
+                    std::thread::yield_now()
+                }
+                _ => return false,
+            }
+        }
+        true
     }
 
     pub fn spin_policy(self) -> SpinPolicy {

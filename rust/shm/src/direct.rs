@@ -5,8 +5,11 @@
 use std::ops::Range;
 use std::sync::LazyLock;
 
-use alcoll_core::Buffer;
+use alcoll_core::{Buffer, STRIDE};
 use smallvec::SmallVec;
+
+/// What one poll reads.
+pub const PORTION: usize = 4 * STRIDE;
 
 /// The kernel's limit on the parts of one call.
 const MAX_PARTS: usize = 1024;

@@ -7,20 +7,25 @@
 use std::cell::UnsafeCell;
 use std::sync::Arc;
 use std::sync::atomic::{
-    AtomicBool, AtomicU32, AtomicUsize, Ordering::Relaxed, Ordering::SeqCst, fence,
+    AtomicBool, AtomicU32, AtomicU64, AtomicUsize, Ordering::Relaxed, Ordering::SeqCst, fence,
 };
 
 use alcoll_core::{CallSignature, Error, PollContext, Result, poll};
 
+use crate::cores::Fit;
 use crate::doorbell;
 use crate::protocol::steps::Board;
+use crate::protocol::tree::{Gate, Node, Tree};
 use crate::segment::{AREA, FIRST_STEP, Flag, INLINE, Segment};
 
 /// Peers whose locks one audit tests. At 20 audits a second that covers the most ranks in 1 s.
 const PROBES_PER_AUDIT: usize = 64;
 
-/// How many polls' worth of looks a call gets before it is handed to the engine.
-const POLLS_AT_ONCE: u32 = 8;
+/// Up to this many ranks read each other's flags, whose misses overlap. More meet in a [`Tree`].
+pub const FLAT: usize = 16;
+
+/// How often one poll looks again at a missing flag, which is quicker than another poll.
+const LOOKS: u32 = 16;
 
 /// The inline bytes in the flag's own cache line.
 const FIRST_LINE: usize = INLINE - 64;
@@ -32,12 +37,14 @@ pub struct Group {
     /// Where the doorbells are, and each rank's number there.
     pub world: Arc<Segment>,
     pub world_ranks: Vec<usize>,
-    /// How often one poll looks again at a missing flag, which is quicker than another poll.
-    pub looks: u32,
+    /// The same on all ranks, so it may choose algorithms.
+    pub fit: Fit,
     // Only the running collective uses these; they are atomic so that it may change threads.
     step: AtomicU32,
+    word: AtomicU64,
     round: AtomicUsize,
     staged: AtomicUsize,
+    /// For each set of areas, 1 while two ranks use each other's.
     rotation: [AtomicUsize; 2],
     next_probe: AtomicUsize,
     is_ahead: AtomicBool,
@@ -69,6 +76,23 @@ impl Board for Group {
     }
 }
 
+impl Tree for Group {
+    #[inline]
+    fn ranks(&self) -> usize {
+        self.size
+    }
+
+    #[inline]
+    fn node(&self, index: usize) -> &Node {
+        &self.segment.member(index).node
+    }
+
+    #[inline]
+    fn gate(&self) -> &Gate {
+        &self.segment.header().gate
+    }
+}
+
 impl Group {
     pub fn new(
         segment: Arc<Segment>,
@@ -81,7 +105,7 @@ impl Group {
         let _ = segment
             .world_ranks
             .set(world_ranks.iter().map(name).collect());
-        let (round, staged, rotation) = Default::default();
+        let (word, round, staged, rotation) = Default::default();
         let (size, step, next_probe) = (segment.size(), FIRST_STEP.into(), rank.into());
         Self {
             segment,
@@ -89,8 +113,9 @@ impl Group {
             size,
             world,
             world_ranks,
-            looks: 0,
+            fit: Fit::Crowded,
             step,
+            word,
             round,
             staged,
             rotation,
@@ -118,16 +143,17 @@ impl Group {
 
     #[inline]
     fn line(&self, rank: usize, step: u32) -> &Flag {
-        &self.segment.member(rank).flags[step as usize % 2]
+        // Two ranks swap their flags for the reason that they swap [areas](Self::rotate).
+        let swap = usize::from(self.size == 2 && step & 2 != 0);
+        &self.segment.member(rank ^ swap).flags[step as usize % 2]
     }
 
     /// The area of `rank` in this round.
     #[inline]
     pub fn area(&self, rank: usize) -> *mut u8 {
         let parity = self.round.load(Relaxed) % 2;
-        let owner = rank + self.rotation[parity].load(Relaxed);
-        self.segment
-            .area(2 * owner.checked_sub(self.size).unwrap_or(owner) + parity)
+        let owner = rank ^ self.rotation[parity].load(Relaxed);
+        self.segment.area(2 * owner + parity)
     }
 
     /// Begins a round, and gives the place for `len` bytes: beside the flag if they fit.
@@ -143,6 +169,7 @@ impl Group {
         }
     }
 
+    #[inline]
     pub fn stage_bytes(&self, bytes: &[u8]) {
         // SAFETY: `stage` gives that many bytes, which no other rank uses now.
         unsafe {
@@ -165,18 +192,26 @@ impl Group {
         unsafe { std::slice::from_raw_parts(data, len) }
     }
 
-    /// Ends a round by passing its areas on to the next ranks; all ranks must do so, or none.
-    /// Writing to cache lines that a core read last costs half as much as taking them back.
+    /// Ends a round, after which two ranks swap their areas; both must do so, or neither. Writing
+    /// to cache lines that a core read last costs half as much as taking them back. More ranks keep
+    /// their own, which lie in their own NUMA nodes.
     #[inline]
     pub fn rotate(&self) {
-        let rotation = &self.rotation[self.round.load(Relaxed) % 2];
-        let next = rotation.load(Relaxed) + 1;
-        rotation.store(if next == self.size { 0 } else { next }, Relaxed);
+        if self.size == 2 {
+            let rotation = &self.rotation[self.round.load(Relaxed) % 2];
+            rotation.store(rotation.load(Relaxed) ^ 1, Relaxed);
+        }
     }
 
     /// Publishes the next step, with what was staged for it and one word of the caller's.
     #[inline]
     pub fn post(&self, word: u64) {
+        self.announce(self.publish(word));
+    }
+
+    /// The first half of a [`post`](Self::post), which gives the step for the second.
+    #[inline(always)]
+    fn publish(&self, word: u64) -> u32 {
         let step = self.step.load(Relaxed).wrapping_add(1);
         self.step.store(step, Relaxed);
         let line = self.line(self.rank, step);
@@ -195,12 +230,49 @@ impl Group {
         }
         line.len.store(len as u32, Relaxed);
         line.fingerprint.store(word, Relaxed);
+        self.word.store(word, Relaxed);
+        if self.size > FLAT && self.arrive(self.rank, step, word) {
+            fence(SeqCst);
+            self.others().for_each(|rank| self.wake(rank));
+        }
+        // Beside a tree the flag only says who is late, which a rank is until it has done its part.
         Board::post(self, self.rank, step);
+        step
+    }
+
+    #[inline(always)]
+    fn announce(&self, step: u32) {
+        if self.size <= FLAT {
+            Board::announce(self, self.rank, step);
+        }
+    }
+
+    /// Whether all ranks have posted `step`. Those below `known` have, and it is kept up to date.
+    #[inline(always)]
+    fn is_complete(&self, step: u32, known: &mut usize) -> bool {
+        if self.size > FLAT {
+            return self.gate().is_open(step);
+        }
+        while *known < self.size && (*known == self.rank || self.has_posted(*known, step)) {
+            *known += 1;
+        }
+        *known == self.size
+    }
+
+    /// The word that all ranks posted with the step just completed, or 0 if they differ.
+    #[inline(always)]
+    pub fn common_word(&self) -> u64 {
+        if self.size > FLAT {
+            return self.gate().word();
+        }
+        let ours = self.word.load(Relaxed);
+        let is_alike = |rank| self.word(rank) == ours;
+        if self.others().all(is_alike) { ours } else { 0 }
     }
 
     /// The word that `rank` posted with the step just completed.
     #[inline]
-    pub fn word(&self, rank: usize) -> u64 {
+    fn word(&self, rank: usize) -> u64 {
         self.line(rank, self.step.load(Relaxed))
             .fingerprint
             .load(Relaxed)
@@ -218,22 +290,15 @@ impl Group {
             // A rank that left after this step saw every flag, so we see them too. If one is
             // missing, whoever is out did not finish the step.
             let trouble = self.segment.has_trouble();
-            let mut looks = self.looks;
-            while posted < self.size {
-                if posted == self.rank || self.has_posted(posted, step) {
-                    posted += 1;
-                } else if looks > 0 {
-                    looks -= 1;
-                    std::hint::spin_loop();
-                } else {
-                    break;
+            let mut looks = if self.fit == Fit::Roomy { LOOKS } else { 0 };
+            while !self.is_complete(step, &mut posted) {
+                if looks == 0 {
+                    return trouble.then(|| Err(self.segment.trouble(self.rank)));
                 }
+                looks -= 1;
+                std::hint::spin_loop();
             }
-            if posted == self.size {
-                Some(Ok(()))
-            } else {
-                trouble.then(|| Err(self.segment.trouble(self.rank)))
-            }
+            Some(Ok(()))
         })
     }
 
@@ -267,7 +332,7 @@ impl Group {
             self.post(signature.fingerprint);
         }
         self.wait().await?;
-        if self.all_say(signature) {
+        if self.all_say(signature.fingerprint) {
             signature.agreed();
             return Ok(());
         }
@@ -275,33 +340,35 @@ impl Group {
     }
 
     #[inline]
-    fn all_say(&self, signature: &CallSignature<'_>) -> bool {
-        let is_alike = |rank| self.word(rank) == signature.fingerprint;
-        self.others().all(is_alike) && signature.fingerprint != CallSignature::REJECTED
+    fn all_say(&self, fingerprint: u64) -> bool {
+        self.common_word() == fingerprint && fingerprint != CallSignature::REJECTED
     }
 
     /// Runs `stage` and [`agree`](Self::agree), if that takes only a moment and goes well.
     /// Otherwise `agree` must follow, after `stage` unless this rank [is ahead](Self::is_ahead).
     #[inline(always)]
-    pub fn agrees_at_once(&self, signature: &CallSignature<'_>, stage: impl FnOnce()) -> bool {
-        if self.looks == 0 || self.segment.has_trouble() {
+    pub fn agrees_at_once(&self, fingerprint: u64, stage: impl FnOnce()) -> bool {
+        if self.segment.has_trouble() {
             return false;
         }
         stage();
-        self.post(signature.fingerprint);
-        let (step, mut looks) = (self.step.load(Relaxed), POLLS_AT_ONCE * self.looks);
-        let is_agreed = self.others().all(|rank| {
-            while !self.has_posted(rank, step) {
-                if looks == 0 {
-                    return false;
-                }
-                looks -= 1;
-                std::hint::spin_loop();
-            }
-            true
-        }) && self.all_say(signature);
+        let (step, mut posted) = (self.publish(fingerprint), 0);
+        // Otherwise the fence waits, so that our flag and the others' travel at the same time.
+        if self.fit != Fit::Roomy {
+            self.announce(step);
+        }
+        let is_complete = (self.fit).wait_briefly(|| self.is_complete(step, &mut posted));
+        if self.fit == Fit::Roomy {
+            self.announce(step);
+        }
+        let is_agreed = is_complete && self.all_say(fingerprint);
         self.is_ahead.store(!is_agreed, Relaxed);
         is_agreed
+    }
+
+    /// Leaves the rest of a call that has [agreed at once](Self::agrees_at_once) to `agree`.
+    pub fn stay_ahead(&self) {
+        self.is_ahead.store(true, Relaxed);
     }
 
     /// Whether the running call has posted its first step already.
@@ -340,9 +407,11 @@ impl Group {
     }
 
     pub async fn barrier(&self, signature: &CallSignature<'_>) -> Result<()> {
-        let reason =
-            (signature.fingerprint == CallSignature::REJECTED).then(|| signature.describe());
-        self.stage_bytes(reason.unwrap_or_default().as_bytes());
+        if !self.is_ahead() {
+            let is_rejected = signature.fingerprint == CallSignature::REJECTED;
+            let reason = is_rejected.then(|| signature.describe());
+            self.stage_bytes(reason.unwrap_or_default().as_bytes());
+        }
         self.agree(signature).await
     }
 
@@ -350,5 +419,57 @@ impl Group {
         self.segment.leave(self.rank, failure);
         fence(SeqCst);
         self.others().for_each(|rank| self.wake(rank));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::Cell;
+
+    use alcoll_core::MAX_LOCAL_RANKS;
+
+    use super::*;
+
+    /// Counts the cache lines that an arrival touches.
+    struct Counted(Vec<Node>, Gate, Cell<usize>);
+
+    impl Tree for Counted {
+        fn ranks(&self) -> usize {
+            self.0.len()
+        }
+
+        fn node(&self, index: usize) -> &Node {
+            self.2.set(self.2.get() + 1);
+            &self.0[index]
+        }
+
+        fn gate(&self) -> &Gate {
+            &self.1
+        }
+    }
+
+    #[test]
+    fn a_step_costs_a_rank_a_few_cache_lines_and_shows_any_one_that_differs() {
+        for size in FLAT + 1..=MAX_LOCAL_RANKS {
+            let nodes = (0..size).map(|_| Node::default()).collect();
+            let tree = Counted(nodes, Gate::default(), 0.into());
+            for (step, odd) in [(1, Some(size - 1)), (2, None), (3, Some(size / 3))] {
+                let mut touched = Vec::new();
+                for turn in 0..size {
+                    let rank = (turn + 7 * step as usize) % size;
+                    assert!(!tree.1.is_open(step));
+                    let is_last = tree.arrive(rank, step, 12 - u64::from(Some(rank) == odd));
+                    assert_eq!(is_last, turn == size - 1);
+                    touched.push(tree.2.take());
+                }
+                assert!(tree.1.is_open(step));
+                assert_eq!(tree.1.word(), if odd.is_some() { 0 } else { 12 });
+                assert!(touched.iter().all(|&nodes| nodes <= 4));
+                assert!(
+                    5 * touched.iter().sum::<usize>() <= 6 * size,
+                    "{size} ranks"
+                );
+            }
+        }
     }
 }

@@ -14,5 +14,6 @@ mod segment;
 mod socket;
 mod startup;
 mod transport;
+mod tuner;
 
 pub use startup::LocalStartup;

@@ -1,6 +1,6 @@
-//! Finds out how a sender should write its chunks and messages.
+//! Finds out how a sender should write small calls and messages, whose readers it does not wait for.
 //!
-//! Between cores that share a cache, chunks are best handed over in it. Between those that do not,
+//! Between cores that share a cache, they are best handed over in it. Between those that do not,
 //! taking the lines back costs more than going through memory. Ranks move between cores, so both
 //! ways are timed again and again.
 
@@ -14,7 +14,7 @@ const SPELL: usize = 4;
 const CYCLE: usize = 512;
 
 /// Receivers read streamed chunks more slowly, so writing them must win by this much.
-const MARGIN: f64 = 2.0;
+const MARGIN: f64 = 1.5;
 
 /// Shorter writes vanish in the store buffer, so they can be neither timed nor improved.
 const LEAST: usize = 4 << 10;
@@ -31,18 +31,6 @@ impl Pacing {
         self.best[0] > MARGIN * self.best[1]
     }
 
-    /// Whether a message that fits the caches is worth staging. If not, a direct read is better,
-    /// and counts towards the next trial.
-    pub fn favours_staging(&mut self) -> bool {
-        let staged = self.round < 4 * SPELL || !self.is_far();
-        if !staged {
-            self.round = Some(self.round + SPELL)
-                .filter(|&round| round < CYCLE)
-                .unwrap_or(0);
-        }
-        staged
-    }
-
     /// [`stage`](Self::stage) for writes that may be short.
     #[inline]
     pub fn write(pacing: &Mutex<Self>, bytes: usize, write: impl FnOnce(Stores)) {
@@ -54,7 +42,7 @@ impl Pacing {
     }
 
     /// Has `write` stage one round's `bytes`.
-    pub fn stage(&mut self, bytes: usize, write: impl FnOnce(Stores)) {
+    fn stage(&mut self, bytes: usize, write: impl FnOnce(Stores)) {
         let spell = self.round / SPELL;
         self.round = (self.round + 1) % CYCLE;
         let streamed = if spell < 4 { spell >= 2 } else { self.is_far() };

@@ -191,6 +191,9 @@ impl Rendezvous {
                 self.size,
                 segment.size()
             )
+        } else if let Err(error) = segment.allocate_areas(self.rank) {
+            segment.report(self.rank, &error);
+            return Err(error);
         } else if !segment.join(self.rank) {
             format!("two processes claim to be {rank}.")
         } else {

@@ -120,7 +120,7 @@ impl LocalStartup {
         group.post(group.others().all(|rank| trials[rank].succeeds()).into());
         group.wait().await?;
 
-        let direct = (0..size).all(|rank| group.word(rank) != 0);
+        let direct = group.common_word() != 0;
         let fit = Fit::of(&allowances);
         if group.rank == 0 {
             let reads = if direct {

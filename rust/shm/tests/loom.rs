@@ -7,17 +7,20 @@ mod bell;
 mod ring;
 #[path = "../src/protocol/steps.rs"]
 mod steps;
+#[path = "../src/protocol/tree.rs"]
+mod tree;
 
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use loom::cell::UnsafeCell;
-use loom::sync::atomic::{AtomicU32, fence};
+use loom::sync::atomic::{AtomicU32, AtomicU64, fence};
 use loom::sync::{Arc, Condvar, Mutex};
 use loom::thread;
 
 use crate::bell::Bell;
 use crate::ring::Cursors;
 use crate::steps::Board;
+use crate::tree::{Gate, Node, Tree};
 
 #[derive(Default)]
 struct Sleeper {
@@ -81,6 +84,7 @@ fn lockstep(size: usize, steps: &'static [u32]) {
             // SAFETY: loom checks that the protocol keeps other ranks away.
             payload(rank).with_mut(|cell| unsafe { *cell = (rank, step) });
             board.post(rank, step);
+            board.announce(rank, step);
             board[rank]
                 .sleeper
                 .wait_until(|| (0..size).all(|other| board.has_posted(other, step)));
@@ -107,6 +111,80 @@ fn two_ranks_reuse_their_flags_across_the_wrap() {
 #[test]
 fn the_last_of_three_ranks_wakes_the_others() {
     check(2, || lockstep(3, &[1]));
+}
+
+/// Three ranks on two levels, with one node that is not full.
+#[derive(Default)]
+struct Forest {
+    ranks: [Rank; 3],
+    nodes: [Node; 3],
+    gate: Gate,
+}
+
+impl Tree for Forest {
+    const FAN: usize = 2;
+
+    fn ranks(&self) -> usize {
+        self.ranks.len()
+    }
+
+    fn node(&self, index: usize) -> &Node {
+        &self.nodes[index]
+    }
+
+    fn gate(&self) -> &Gate {
+        &self.gate
+    }
+}
+
+#[test]
+fn a_tree_passes_on_payloads_and_a_differing_word_and_is_then_clean() {
+    check(1, || {
+        let forest = Arc::new(Forest::default());
+        let run = |forest: Arc<Forest>, rank: usize| {
+            for (step, word, common) in [(1, 6 + (rank == 1) as u64, 0), (2, 9, 9)] {
+                let payload = |rank: usize| &forest.ranks[rank].payloads[step as usize % 2];
+                // SAFETY: loom checks that the protocol keeps other ranks away.
+                payload(rank).with_mut(|cell| unsafe { *cell = (rank, step) });
+                if forest.arrive(rank, step, word) {
+                    fence(SeqCst);
+                    forest.ranks.iter().for_each(|other| other.sleeper.wake());
+                }
+                (forest.ranks[rank].sleeper).wait_until(|| forest.gate.is_open(step));
+                assert_eq!(forest.gate.word(), common);
+                for other in 0..3 {
+                    // SAFETY: as above.
+                    assert_eq!(payload(other).with(|cell| unsafe { *cell }), (other, step));
+                }
+            }
+        };
+        let others = [1, 2].map(|rank| {
+            let forest = forest.clone();
+            thread::spawn(move || run(forest, rank))
+        });
+        run(forest, 0);
+        others.into_iter().for_each(|other| other.join().unwrap());
+    });
+}
+
+#[test]
+fn the_lender_has_the_final_count_once_its_place_is_freed() {
+    check(3, || {
+        let cursors = Arc::new(Cursors::default());
+        cursors.report_read(0);
+        cursors.commit(cursors.end() + 1);
+        let theirs = cursors.clone();
+        let reader = thread::spawn(move || {
+            [5, 9]
+                .into_iter()
+                .for_each(|bytes| theirs.report_read(bytes));
+            theirs.release(1);
+        });
+        if cursors.space(2).1 == 2 {
+            assert_eq!(cursors.reported_read(), 9);
+        }
+        reader.join().unwrap();
+    });
 }
 
 #[test]

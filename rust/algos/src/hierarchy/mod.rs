@@ -170,7 +170,10 @@ impl Hierarchy {
 
 impl Backend for Hierarchy {
     fn properties(&self) -> Properties {
-        self.flat.properties()
+        Properties {
+            gathers_in_place: false,
+            ..self.flat.properties()
+        }
     }
 
     fn check_caller(&self) -> Result<()> {

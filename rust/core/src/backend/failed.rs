@@ -23,6 +23,7 @@ impl Backend for Failed {
         Properties {
             name: "none",
             inline_limit: 0,
+            gathers_in_place: false,
             compares: true,
             allows_progress_thread: false,
         }

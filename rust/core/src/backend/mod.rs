@@ -10,9 +10,11 @@
 
 mod failed;
 mod layering;
+mod shortcut;
 
 pub(crate) use failed::Failed;
 pub use layering::*;
+pub use shortcut::{EvenExchange, Shortcut};
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -58,18 +60,6 @@ pub trait Backend: Send + Sync {
         root: Option<usize>,
     ) -> Work<'a>;
 
-    /// Tries an allreduce for a few microseconds, with no future to build, and tells whether it
-    /// has ended well. If not, [`reduce`](Self::reduce) follows and carries on from there.
-    fn allreduce_at_once(
-        &self,
-        _: &CallSignature<'_>,
-        _input: &Buffer,
-        _output: &Buffer,
-        _: Op,
-    ) -> bool {
-        false
-    }
-
     /// Reduces every rank's `inputs[r]` into rank `r`'s `output`.
     fn reduce_scatter<'a>(
         &'a self,
@@ -103,6 +93,11 @@ pub trait Backend: Send + Sync {
     /// this, and `serial` differs from that of any earlier split.
     fn split<'a>(&'a self, members: &'a [usize], serial: u64) -> Work<'a, Box<dyn Backend>>;
 
+    /// The quicker way for small calls, if it has one.
+    fn shortcut(&self) -> Option<&dyn Shortcut> {
+        None
+    }
+
     /// Point-to-point messages, which run beside the collectives.
     fn messages(&self) -> &dyn Messages;
 
@@ -124,6 +119,8 @@ pub struct Properties {
     pub inline_limit: usize,
     /// Whether calls are compared. Only a backend on which that costs an exchange may say no.
     pub compares: bool,
+    /// Whether an exchange may bring a rank's data for all to the memory that it is in.
+    pub gathers_in_place: bool,
     /// Whether work may advance on a thread of core's own, beside the user's code.
     pub allows_progress_thread: bool,
 }
@@ -285,6 +282,16 @@ impl Envelope {
 pub trait Messages: Send + Sync {
     /// Ends once `data` may be reused.
     fn send<'a>(&'a self, to: usize, envelope: Envelope, data: &'a Buffer) -> Work<'a>;
+
+    /// [`send`](Self::send) for a caller that waits for a message of its own meanwhile.
+    fn send_beside_receive<'a>(
+        &'a self,
+        to: usize,
+        envelope: Envelope,
+        data: &'a Buffer,
+    ) -> Work<'a> {
+        self.send(to, envelope, data)
+    }
 
     /// Takes the next message with `expected`'s tag and gives its envelope. Unless that
     /// [`fits`](Envelope::fits), the data is discarded and `into` is untouched.

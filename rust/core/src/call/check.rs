@@ -8,7 +8,7 @@ const EXCHANGE_TENSORS: usize = 8192;
 
 impl Call {
     /// Refuses what is wrong whatever the other ranks do.
-    #[inline]
+    #[inline(always)]
     pub fn check(&self, rank: usize, size: usize) -> Result<()> {
         let peer = match self.kind {
             Kind::Send { to: peer, .. } | Kind::Recv { from: peer, .. } => Some(peer),
@@ -125,6 +125,7 @@ impl Call {
         }
     }
 
+    #[inline(always)]
     fn check_outputs(&self, rank: usize, size: usize) -> Result<()> {
         let optional = self.kind.is_exchange() && self.outputs.is_empty();
         let wanted = if self.kind.has_result(rank) && !optional {

@@ -24,6 +24,9 @@ pub const TAG_LIMIT: u64 = 1 << 63;
 /// The tensors of a call. There is usually one.
 pub type Tensors = SmallVec<[Tensor; 1]>;
 
+/// See [`Extras::recipe`].
+pub type Recipe = SmallVec<[u8; 16]>;
+
 /// Everything that one rank says in one call.
 #[derive(Clone, Debug)]
 pub struct Call {
@@ -40,6 +43,8 @@ pub struct Call {
     pub writes_given: bool,
     /// Whether ranks compare tensors as if they were flat.
     pub ignores_shapes: bool,
+    /// Whether it is the send of a sendrecv.
+    pub is_beside_receive: bool,
     /// What only some calls have.
     pub extras: Option<Box<Extras>>,
 }
@@ -55,7 +60,7 @@ pub struct Extras {
     /// How many rows an alltoall with splits must bring from each rank, if the caller says so.
     pub expected: Option<Vec<usize>>,
     /// What a scatter's root tells ranks that pass no tensor about the types to return.
-    pub recipe: Vec<u8>,
+    pub recipe: Recipe,
 }
 
 impl Extras {
@@ -71,7 +76,7 @@ pub struct Received {
     /// How many rows of the first tensor each rank sent.
     pub rows: SmallVec<[usize; 4]>,
     /// The root's [`Extras::recipe`].
-    pub recipe: SmallVec<[u8; 16]>,
+    pub recipe: Recipe,
 }
 
 impl Call {
@@ -79,18 +84,22 @@ impl Call {
     /// cost more than the allocation.
     #[inline(always)]
     pub fn new(kind: Kind) -> Box<Self> {
-        Box::write(
-            Box::new_uninit(),
-            Self {
-                kind,
-                algorithm: None,
-                inputs: Tensors::new(),
-                outputs: Tensors::new(),
-                writes_given: false,
-                ignores_shapes: false,
-                extras: None,
-            },
-        )
+        Box::write(Box::new_uninit(), Self::unboxed(kind))
+    }
+
+    /// The same for a call that is expected to end in its maker's frame.
+    #[inline(always)]
+    pub fn unboxed(kind: Kind) -> Self {
+        Self {
+            kind,
+            algorithm: None,
+            inputs: Tensors::new(),
+            outputs: Tensors::new(),
+            writes_given: false,
+            ignores_shapes: false,
+            is_beside_receive: false,
+            extras: None,
+        }
     }
 
     /// The tensors that say what the call is about.
@@ -126,6 +135,27 @@ impl Call {
         self.subject()
             .first()
             .map_or(Device::Host, |tensor| tensor.device)
+    }
+
+    /// Whether it is an allgather of one tensor that starts `offset` bytes into its output.
+    #[inline]
+    pub fn gathers_from(&self, offset: usize) -> bool {
+        let (Kind::Allgather, [input], [output]) = (self.kind, &self.inputs[..], &self.outputs[..])
+        else {
+            return false;
+        };
+        input.data == output.data.wrapping_add(offset)
+            && (input.is_dense() && output.is_dense() && input.bytes > 0)
+            && offset.saturating_add(input.bytes) <= output.bytes
+    }
+
+    /// Whether it is an allgather on the host whose input is this rank's part of its output already,
+    /// provided that the ranks before it have as many rows each.
+    #[inline]
+    pub(crate) fn gathers_in_place(&self, rank: usize) -> bool {
+        self.kind == Kind::Allgather
+            && self.device() == Device::Host
+            && self.gathers_from(self.bytes().saturating_mul(rank))
     }
 
     /// Whether an input may share memory with an output of `other`.

@@ -47,7 +47,7 @@ impl<'a> CallSignature<'a> {
     ) -> Self {
         let fingerprint = match rejection {
             Some(_) => Self::REJECTED,
-            None => mix(call.fingerprint(), sequence).max(1),
+            None => fingerprint_in_turn(call, sequence),
         };
         Self {
             fingerprint,
@@ -196,6 +196,12 @@ impl<'a> CallSignature<'a> {
     }
 }
 
+/// The [fingerprint](CallSignature::fingerprint) of a communicator's call with that number.
+#[inline(always)]
+pub(crate) fn fingerprint_in_turn(call: &Call, sequence: u64) -> u64 {
+    mix(call.fingerprint(), sequence).max(1)
+}
+
 fn clip(text: &str, start: usize, len: usize) -> &str {
     let boundary = |at: usize| {
         (0..=at.min(text.len()))
@@ -263,7 +269,7 @@ impl Call {
     }
 
     /// A hash of all that ranks must agree on.
-    #[inline]
+    #[inline(always)]
     pub fn fingerprint(&self) -> u64 {
         // A rank may enter a scatter with no tensor, so its signatures are compared in the notes.
         let tensors = if matches!(self.kind, Kind::Scatter { .. }) {
@@ -314,7 +320,7 @@ impl Call {
 
     /// A record of the call that costs no formatting: the kind, the number of tensors, and the
     /// first one's dtype and leading axes.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn summary(&self) -> Summary {
         let mut words = [0; 5];
         words[0] = self.kind.code() as u64 | (self.subject().len() as u64) << 24;

@@ -25,21 +25,24 @@ fn same_view(input: &Tensor, output: &Tensor) -> bool {
     input.data == output.data && input.layout == output.layout && input.shape == output.shape
 }
 
-#[inline(always)]
-fn is_plain(call: &Call) -> bool {
-    match (&call.inputs[..], &call.outputs[..]) {
-        ([], []) => true,
-        ([only], []) | ([], [only]) => only.is_dense(),
-        ([input], [output]) if input.is_dense() && output.is_dense() => {
-            (input.data == output.data && works_in_place(call.kind)) || !input.overlaps(output)
+impl Call {
+    /// Whether it shows at a glance that the call needs no [`Staging`].
+    #[inline(always)]
+    pub fn is_plain(&self) -> bool {
+        match (&self.inputs[..], &self.outputs[..]) {
+            ([], []) => true,
+            ([only], []) | ([], [only]) => only.is_dense(),
+            ([input], [output]) if input.is_dense() && output.is_dense() => {
+                (input.data == output.data && works_in_place(self.kind)) || !input.overlaps(output)
+            }
+            _ => false,
         }
-        _ => false,
     }
 }
 
 /// Refuses what [`Staging::plan`] would, short of memory.
 pub fn check_overlaps(call: &Call) -> Result<()> {
-    if is_plain(call) {
+    if call.is_plain() {
         return Ok(());
     }
     endangered_inputs(call, &updated_in_place(call)).map(drop)
@@ -62,7 +65,7 @@ impl<M> Staging<M> {
         isolate: bool,
         allocate: Allocate<'_, M>,
     ) -> Result<Option<Box<Self>>> {
-        if is_plain(call) && !isolate {
+        if call.is_plain() && !isolate {
             Ok(None)
         } else {
             Self::plan_in_full(call, rank, isolate, allocate)

@@ -3,6 +3,7 @@
 mod blocked;
 mod history;
 mod leaving;
+mod shortcut;
 mod split;
 mod subgroup;
 mod submit;
@@ -10,6 +11,7 @@ mod task;
 mod world;
 
 pub use blocked::{Census, Waiting, set_census};
+pub use shortcut::{Attempt, Turn};
 pub use submit::{HostPhase, Prepared};
 pub use task::{Request, Task};
 pub use world::World;

@@ -1,21 +1,19 @@
 //! A call's way through its communicator: its checks, its turn, and what its error means.
 
-use super::{Communicator, Job, RESTART, split};
+use super::{Communicator, Job, RESTART, Turn, split};
 use crate::Staging;
 use crate::call::signature::Summary;
 use crate::engine::lane::Ticket;
 use crate::engine::this_thread;
 use crate::engine::watch::{Subject, Watch};
-use crate::lower::{self, Endpoint, whole};
-use crate::process::is_logged;
+use crate::lower::{self, Endpoint};
 use crate::stall::{Need, Stall};
 use crate::tensor::strided::Direction;
 use crate::{
     Call, CallSignature, Device, Error, ErrorKind, Kind, Level, Outcome, PollContext, Result, Task,
-    Work, lock, log, panic_text, poll,
+    Work, lock, log, poll,
 };
 use std::future::poll_fn;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -41,6 +39,24 @@ pub struct Prepared {
     phase: Option<Arc<dyn HostPhase>>,
 }
 
+impl Prepared {
+    /// For a call that has passed its [check](Call::check), and needs no staging.
+    pub fn plain(call: Box<Call>) -> Self {
+        Self {
+            call,
+            staging: None,
+            rejection: None,
+            phase: None,
+        }
+    }
+
+    /// The call, if it may be [attempted](Communicator::attempt).
+    #[inline(always)]
+    pub fn unstaged(&self) -> Option<&Call> {
+        self.staging.is_none().then_some(&self.call)
+    }
+}
+
 impl Communicator {
     /// Checks a call on host memory, and allocates what it needs. With `snapshot` the inputs are copied now.
     /// If this fails, [`reject`](Self::reject) the call.
@@ -48,6 +64,12 @@ impl Communicator {
     pub fn prepare(&self, mut call: Box<Call>, snapshot: bool) -> Result<Prepared> {
         call.check(self.rank, self.size())?;
         assert!(call.device() == Device::Host);
+        if call.gathers_in_place(self.rank)
+            && self.backend.properties().gathers_in_place
+            && !snapshot
+        {
+            return Ok(Prepared::plain(call));
+        }
         let mut staging = Staging::plan(&mut call, self.rank, snapshot, &mut Staging::host_memory)?;
         if let Some(staging) = staging.as_mut().filter(|_| snapshot) {
             staging.pack_now();
@@ -72,43 +94,14 @@ impl Communicator {
     /// Gives the call its turn. The communicator must be [usable](Self::check_usable).
     #[inline(always)]
     pub fn submit<'a>(self: &'a Arc<Self>, prepared: Prepared) -> Task<'a> {
-        let ticket = self.lanes.draw(prepared.call.kind);
-        self.task(prepared, ticket)
+        self.resume(prepared, Turn::default())
     }
 
-    /// [`submit`](Self::submit) for a small blocking call. Gives no task if the call has ended
-    /// well already: an allreduce among ranks that keep pace takes less time than making one.
+    /// [`submit`](Self::submit) for a call that has been [attempted](Self::attempt).
     #[inline(always)]
-    pub fn submit_at_once<'a>(self: &'a Arc<Self>, prepared: Prepared) -> Option<Task<'a>> {
-        let (call, ticket) = (&*prepared.call, self.lanes.draw(prepared.call.kind));
-        if let Kind::Allreduce { op } = call.kind
-            && call.algorithm.is_none()
-            && prepared.staging.is_none()
-            && !self.engine.trace.is_on()
-            && !is_logged(Level::Debug)
-            && ticket.is_served()
-            && self.failure.get().is_none()
-            && (!self.is_partial || self.engine.check_membership().is_ok())
-        {
-            let signature =
-                CallSignature::new(call, None, ticket.number.wrapping_add(1), &self.name);
-            let (input, output) = (whole(&call.inputs, true), whole(&call.outputs, true));
-            let attempt = || {
-                self.backend
-                    .allreduce_at_once(&signature, &input, &output, op)
-            };
-            let is_done = catch_unwind(AssertUnwindSafe(attempt)).unwrap_or_else(|panic| {
-                self.end(Error::new(ErrorKind::Backend, panic_text(&*panic)));
-                false
-            });
-            if is_done {
-                self.history.record(call.summary());
-                drop(ticket);
-                self.engine.pass_turn();
-                return None;
-            }
-        }
-        Some(self.task(prepared, ticket))
+    pub fn resume<'a>(self: &'a Arc<Self>, prepared: Prepared, turn: Turn) -> Task<'a> {
+        let ticket = (turn.0).unwrap_or_else(|| self.lanes.draw(prepared.call.kind));
+        self.task(prepared, ticket)
     }
 
     #[inline(always)]

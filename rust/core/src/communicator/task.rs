@@ -52,12 +52,25 @@ impl Task<'_> {
     }
 
     /// Blocks until both calls have ended, advancing them together. Gives the second's outcome.
-    pub fn finish_with(mut self, second: Self, interrupt: Interrupt<'_>) -> Result<Outcome> {
+    pub fn finish_with(self, second: Self, interrupt: Interrupt<'_>) -> Result<Outcome> {
         let (communicator, engine) = (self.communicator, &self.communicator.engine);
-        let first = engine
-            .poll(&mut self.job, &PollContext::default())
-            .ok_or_else(|| engine.queue.push(self.job, false));
-        let second = second.finish(interrupt);
+        let mut calls = [(self.job, None), (second.job, None)];
+        engine.attempt_with(|cx| {
+            for (job, result) in calls.iter_mut().filter(|(_, result)| result.is_none()) {
+                // Each has its own context, or one's progress would hide that the other is blocked.
+                let own = PollContext::default();
+                *result = engine.poll(job, &own);
+                own.progressed().then(|| cx.progress());
+            }
+            calls
+                .iter()
+                .all(|(_, result)| result.is_some())
+                .then_some(())
+        });
+        let [first, second] =
+            calls.map(|(job, result)| result.ok_or_else(|| engine.queue.push(job, false)));
+        let second = second.unwrap_or_else(|slot| complete(communicator, &slot, interrupt));
+        let second = second.inspect_err(|error| communicator.note_raised(error));
         let first = first.unwrap_or_else(|slot| complete(communicator, &slot, interrupt));
         let first = first.inspect_err(|error| communicator.note_raised(error));
         second.and_then(|outcome| first.map(|_| outcome))

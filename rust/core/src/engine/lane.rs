@@ -3,9 +3,10 @@
 //! A communicator has one lane for its collectives, one for the sends to each rank, and one for
 //! the receives from each rank with each tag. Lanes never wait for each other.
 
-use std::collections::HashMap;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
+
+use rustc_hash::FxHashMap;
 
 use crate::{Kind, lock};
 
@@ -55,6 +56,32 @@ impl Drop for Ticket {
     }
 }
 
+/// A [`Ticket`] that is being served, and that costs no reference to its lane.
+pub(crate) struct Entry<'a> {
+    lane: &'a Arc<Lane>,
+    number: u64,
+}
+
+impl Entry<'_> {
+    #[inline]
+    pub fn number(&self) -> u64 {
+        self.number
+    }
+
+    pub fn into_owned(self) -> Ticket {
+        let entry = std::mem::ManuallyDrop::new(self);
+        let (lane, number) = (entry.lane.clone(), entry.number);
+        Ticket { lane, number }
+    }
+}
+
+impl Drop for Entry<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        self.lane.served.fetch_add(1, Ordering::SeqCst);
+    }
+}
+
 /// How many sends to one rank have been made, and how many receives from it have taken a message.
 /// Lanes cannot tell, since idle ones are forgotten.
 #[derive(Default)]
@@ -84,21 +111,50 @@ impl Tally {
 /// A peer, and for receives a tag.
 type Address = (usize, Option<u64>);
 
+#[inline(always)]
+fn address(kind: Kind) -> Option<Address> {
+    match kind {
+        Kind::Send { to, .. } => Some((to, None)),
+        Kind::Recv { from, tag } => Some((from, Some(tag))),
+        _ => None,
+    }
+}
+
 #[derive(Default)]
 pub(crate) struct Lanes {
     collectives: Arc<Lane>,
-    messages: Mutex<HashMap<Address, Arc<Lane>>>,
+    messages: Mutex<FxHashMap<Address, Arc<Lane>>>,
 }
 
 impl Lanes {
     #[inline]
     pub fn draw(&self, kind: Kind) -> Ticket {
-        let lane = match kind {
-            Kind::Send { to, .. } => self.message_lane((to, None)),
-            Kind::Recv { from, tag } => self.message_lane((from, Some(tag))),
-            _ => self.collectives.clone(),
-        };
+        let lane =
+            address(kind).map_or_else(|| self.collectives.clone(), |it| self.message_lane(it));
         lane.draw()
+    }
+
+    /// The next turn among the collectives, if all earlier ones are over.
+    #[inline(always)]
+    pub fn enter_collectives(&self) -> Option<Entry<'_>> {
+        let lane = &self.collectives;
+        let number = lane.served.load(Ordering::SeqCst);
+        let next = number.wrapping_add(1);
+        let drawn = lane
+            .drawn
+            .compare_exchange(number, next, Ordering::Relaxed, Ordering::Relaxed);
+        drawn.ok().map(|number| Entry { lane, number })
+    }
+
+    /// Whether all messages in the lane of this one have ended.
+    #[inline(always)]
+    pub fn is_idle(&self, message: Kind) -> bool {
+        address(message).is_some_and(|address| !self.is_busy(address))
+    }
+
+    #[inline]
+    fn is_busy(&self, address: Address) -> bool {
+        (lock(&self.messages).get(&address)).is_some_and(|lane| Arc::strong_count(lane) > 1)
     }
 
     pub fn collectives_drawn(&self) -> u64 {
@@ -119,15 +175,13 @@ impl Lanes {
     /// Whether a collective or a send has yet to end.
     pub fn is_owing(&self) -> bool {
         let is_busy = |lane: &Arc<Lane>| Arc::strong_count(lane) > 1;
-        is_busy(&self.collectives)
+        self.collectives_ended() != self.collectives_drawn()
             || (lock(&self.messages).iter()).any(|((_, tag), lane)| tag.is_none() && is_busy(lane))
     }
 
     /// Whether a receive from this rank with this tag has yet to end.
     pub fn is_receiving(&self, from: usize, tag: u64) -> bool {
-        lock(&self.messages)
-            .get(&(from, Some(tag)))
-            .is_some_and(|lane| Arc::strong_count(lane) > 1)
+        self.is_busy((from, Some(tag)))
     }
 
     fn message_lane(&self, key: Address) -> Arc<Lane> {

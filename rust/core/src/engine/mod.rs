@@ -232,11 +232,17 @@ impl<C: Client> Engine<C> {
 
     /// Polls until it is time to sleep, to look for signals, or to help queued calls.
     pub fn attempt(&self, job: &mut Job<C::Outcome>) -> Option<Result<C::Outcome>> {
+        self.attempt_with(|cx| self.poll(job, cx))
+    }
+
+    /// [`attempt`](Self::attempt) for any number of jobs, which `poll` polls.
+    #[inline]
+    pub fn attempt_with<T>(&self, mut poll: impl FnMut(&PollContext) -> Option<T>) -> Option<T> {
         let mut backoff = Backoff::new(self.spin_policy());
         let mut started = None;
         loop {
             let cx = PollContext::default();
-            if let Some(result) = self.poll(job, &cx) {
+            if let Some(result) = poll(&cx) {
                 return Some(result);
             }
             let go_on = if cx.progressed() {

@@ -8,115 +8,53 @@ use std::fmt::Write;
 use smallvec::SmallVec;
 
 use crate::call::share;
+use crate::lower::note::{HAS_EXPECTED, HAS_OUTPUTS, IS_IN_PLACE, Note};
 use crate::lower::{Endpoint, bytes_of, stream, whole};
 use crate::{
     Block, Buffer, Call, CallSignature, DType, Kind, Received, Receiver, Result, Sends, Shape,
 };
-
-const HAS_OUTPUTS: usize = 1;
-const HAS_SPLITS: usize = 2;
-const HAS_SIGNATURE: usize = 4;
-const HAS_EXPECTED: usize = 8;
-const FLAG_BITS: u32 = 4;
-
-/// A note is 64-bit words: the number of tensors with the flags above; the rows of each tensor;
-/// then, as flagged, the rows of each output, the splits, the rows expected from each rank, and a
-/// scatter's signature. A scatter's root adds each tensor's row size, number of further axes and
-/// their lengths, then the length and the bytes of its recipe.
-#[derive(Clone, Copy)]
-struct Note<'a>(&'a [u8]);
-
-impl Note<'_> {
-    #[inline]
-    fn write(call: &Call, rank: usize, note: &mut SmallVec<[[u8; 8]; 16]>) {
-        let mut put = |word: usize| note.push((word as u64).to_le_bytes());
-        let tensors = call.subject();
-        let scatter = matches!(call.kind, Kind::Scatter { .. });
-        let signed = scatter && !(tensors.is_empty() && call.structure().is_empty());
-        let flag = |present: bool, flag: usize| if present { flag } else { 0 };
-        put(tensors.len() << FLAG_BITS
-            | flag(!call.outputs.is_empty(), HAS_OUTPUTS)
-            | flag(call.splits().is_some(), HAS_SPLITS)
-            | flag(call.expected().is_some(), HAS_EXPECTED)
-            | flag(signed, HAS_SIGNATURE));
-        tensors
-            .iter()
-            .chain(&call.outputs)
-            .for_each(|tensor| put(tensor.rows()));
-        call.splits()
-            .unwrap_or_default()
-            .iter()
-            .chain(call.expected().unwrap_or_default())
-            .for_each(|&rows| put(rows));
-        if signed {
-            put(call.shape_hash() as usize);
-        }
-        if call.kind == (Kind::Scatter { root: rank }) {
-            for tensor in tensors {
-                put(tensor.row_bytes());
-                put(tensor.row_shape().len());
-                tensor.row_shape().iter().for_each(|&len| put(len));
-            }
-            put(call.recipe().len());
-            note.extend(
-                call.recipe()
-                    .chunks(8)
-                    .map(|bytes| std::array::from_fn(|at| bytes.get(at).copied().unwrap_or(0))),
-            );
-        }
-    }
-
-    fn word(self, index: usize) -> usize {
-        let bytes = self.0[8 * index..]
-            .first_chunk()
-            .expect("a note is cut short");
-        u64::from_le_bytes(*bytes) as usize
-    }
-
-    fn tensors(self) -> usize {
-        self.word(0) >> FLAG_BITS
-    }
-
-    fn has(self, flag: usize) -> bool {
-        self.word(0) & flag != 0
-    }
-
-    fn rows(self, tensor: usize) -> usize {
-        self.word(1 + tensor)
-    }
-
-    fn output_rows(self, tensor: usize) -> usize {
-        self.word(1 + self.tensors() + tensor)
-    }
-
-    /// Where the splits or the signature start.
-    fn tail(self) -> usize {
-        1 + self.tensors() * (1 + usize::from(self.has(HAS_OUTPUTS)))
-    }
-
-    /// How many rows of a tensor go to a rank from `from`, whose note this is.
-    #[inline(always)]
-    fn rows_sent(self, kind: Kind, size: usize, tensor: usize, from: usize, to: usize) -> usize {
-        match kind {
-            _ if !kind.reads_inputs(from) || !kind.has_result(to) => 0,
-            Kind::Alltoall if self.has(HAS_SPLITS) => self.word(self.tail() + to),
-            Kind::Alltoall | Kind::Scatter { .. } => share(self.rows(tensor), size, to).len(),
-            _ => self.rows(tensor),
-        }
-    }
-
-    fn shape_hash(self) -> Option<usize> {
-        self.has(HAS_SIGNATURE).then(|| self.word(self.tail()))
-    }
-}
 
 pub(crate) async fn run(
     at: Endpoint<'_>,
     signature: &CallSignature<'_>,
 ) -> Result<Option<Box<Received>>> {
     let mut placement = Placement::new(at, signature, None);
-    placement.exchange(&sends(signature.call, at)).await?;
+    let result = placement.exchange(&sends(signature.call, at)).await;
+    if placement.overlap == Overlap::Found {
+        return Box::pin(repeat_from_copy(at, signature)).await;
+    }
+    result.map(|()| placement.received)
+}
+
+/// For all ranks, if some rank's input lies in its output where another's rows belong.
+#[cold]
+async fn repeat_from_copy(
+    at: Endpoint<'_>,
+    signature: &CallSignature<'_>,
+) -> Result<Option<Box<Received>>> {
+    let (call, mut data) = (signature.call, whole(&signature.call.inputs, false));
+    let block = call
+        .gathers_in_place(at.rank)
+        .then(|| Block::new(data.len()))
+        .transpose()?;
+    if let Some(block) = &block {
+        // SAFETY: the block outlives the exchange.
+        let copy = unsafe { Buffer::of_block(block, 0..data.len()) };
+        copy.copy_from(&data).await;
+        data = copy;
+    }
+    let mut placement = Placement::new(at, signature, None);
+    placement.overlap = Overlap::Removed;
+    placement.exchange(&Sends::ToAll(data)).await?;
     Ok(placement.received)
+}
+
+/// What is known about inputs that an allgather would overwrite.
+#[derive(PartialEq)]
+enum Overlap {
+    Unknown,
+    Found,
+    Removed,
 }
 
 /// How many rows an exchange moves between any two ranks, for data that takes another way.
@@ -187,6 +125,7 @@ struct Placement<'a> {
     signature: &'a CallSignature<'a>,
     received: Option<Box<Received>>,
     signatures_differ: bool,
+    overlap: Overlap,
     /// Present if the notes are all that is wanted.
     kept: Option<Vec<Box<[u8]>>>,
 }
@@ -203,6 +142,7 @@ impl<'a> Placement<'a> {
             signature,
             received: None,
             signatures_differ: false,
+            overlap: Overlap::Unknown,
             kept,
         }
     }
@@ -231,7 +171,12 @@ impl<'a> Placement<'a> {
     }
 
     fn total_rows(&self, notes: &[&[u8]], tensor: usize, to: usize) -> usize {
-        (0..self.at.size).fold(0, |total, from| {
+        let senders = match self.signature.call.kind {
+            kind if !kind.has_result(to) => 0..0,
+            Kind::Scatter { root } => root..root + 1,
+            _ => 0..self.at.size,
+        };
+        senders.fold(0, |total, from| {
             total.saturating_add(self.rows(notes, tensor, from, to))
         })
     }
@@ -245,6 +190,12 @@ impl<'a> Placement<'a> {
             self.signatures_differ = true;
             return Err(self.signature.mismatch([]));
         }
+        // All ranks of an allgather get the same, so that is added up once.
+        let is_allgather = self.signature.call.kind == Kind::Allgather;
+        let shared: SmallVec<[_; 4]> = (0..Note(notes[0]).tensors())
+            .take_while(|_| is_allgather)
+            .map(|tensor| self.total_rows(notes, tensor, 0))
+            .collect();
         let mut lines = String::new();
         for (rank, note) in notes.iter().map(|note| Note(note)).enumerate() {
             let tensors = if note.has(HAS_OUTPUTS) {
@@ -256,7 +207,8 @@ impl<'a> Placement<'a> {
                 .map(|tensor| {
                     (
                         note.output_rows(tensor),
-                        self.total_rows(notes, tensor, rank),
+                        (shared.get(tensor).copied())
+                            .unwrap_or_else(|| self.total_rows(notes, tensor, rank)),
                     )
                 })
                 .find(|(held, sent)| held != sent);
@@ -274,6 +226,28 @@ impl<'a> Placement<'a> {
         Err(self
             .signature
             .disagreement(&lines, "Give out that many rows, or leave it out."))
+    }
+
+    fn check_overlap(&mut self, notes: &[&[u8]]) -> Result<()> {
+        let is_misplaced = |(rank, note): (usize, &&[u8])| {
+            let (note, before) = (Note(note), notes[..rank].iter());
+            note.has(IS_IN_PLACE)
+                && before.map(|it| Note(it).rows(0)).sum::<usize>() != rank * note.rows(0)
+        };
+        let is_uneven = || {
+            notes
+                .iter()
+                .any(|it| Note(it).rows(0) != Note(notes[0]).rows(0))
+        };
+        if self.overlap == Overlap::Unknown
+            && notes.iter().any(|note| Note(note).has(IS_IN_PLACE))
+            && is_uneven()
+            && notes.iter().enumerate().any(is_misplaced)
+        {
+            self.overlap = Overlap::Found;
+            return Err(self.signature.mismatch([]));
+        }
+        Ok(())
     }
 
     /// The right total can still be divided wrongly among the senders.
@@ -306,6 +280,7 @@ impl<'a> Placement<'a> {
 impl Receiver for Placement<'_> {
     fn place(&mut self, notes: &[&[u8]], buffers: &mut [Buffer]) -> Result<()> {
         self.check(notes)?;
+        self.check_overlap(notes)?;
         let (call, rank) = (self.signature.call, self.at.rank);
         if let Some(kept) = &mut self.kept {
             kept.extend(notes.iter().map(|&note| note.into()));

@@ -1,6 +1,8 @@
 //! Lowers a call on dense tensors to the backend's byte streams.
 
+mod even;
 mod exchange;
+mod note;
 
 pub use exchange::Counts;
 
@@ -14,7 +16,7 @@ use crate::call::signature::{Summary, mix};
 use crate::error::UNCHANGED;
 use crate::{
     Backend, Buffer, Call, CallSignature, DType, Envelope, Kind, Op, PerRank, Received, Result,
-    Tensor, Work, bail,
+    Shortcut, Tensor, Work, bail,
 };
 
 /// Runs the calls that name a portable [`Algorithm`](crate::Algorithm).
@@ -146,6 +148,9 @@ pub(crate) fn stream(
         // SAFETY: the piece lies in the tensor, which is valid until the call ends.
         return unsafe { Buffer::single(data, len, dtype) };
     }
+    if tensors.is_empty() {
+        return Buffer::default();
+    }
     let mut pieces: SmallVec<[_; 16]> = tensors.iter().map(piece).collect();
     pieces.sort_by_key(|&(_, _, dtype)| (Reverse(dtype.size()), dtype as usize));
     let mut buffer = Buffer::default();
@@ -159,6 +164,17 @@ pub(crate) fn stream(
 #[inline(always)]
 pub(crate) fn whole(tensors: &[Tensor], reduced: bool) -> Buffer {
     stream(tensors, reduced, |tensor| 0..tensor.bytes)
+}
+
+/// Each rank's share of tensors to reduce.
+#[inline(always)]
+fn shares(tensors: &[Tensor], size: usize) -> PerRank {
+    let mut shares = PerRank::new();
+    for rank in 0..size {
+        let part = |tensor: &Tensor| bytes_of(tensor, share(tensor.rows(), size, rank));
+        shares.push(stream(tensors, true, part));
+    }
+    shares
 }
 
 /// The bytes of `rows` in a dense tensor.
@@ -177,10 +193,11 @@ pub(crate) async fn run(
     match call.kind {
         Kind::Send { to, tag } => {
             let data = whole(&call.inputs, false);
-            at.backend
-                .messages()
-                .send(to, envelope(signature, tag), &data)
-                .await?;
+            let (messages, envelope) = (at.backend.messages(), envelope(signature, tag));
+            match call.is_beside_receive {
+                true => messages.send_beside_receive(to, envelope, &data).await?,
+                false => messages.send(to, envelope, &data).await?,
+            }
         }
         Kind::Recv { from, tag } => {
             let (into, expected) = (whole(&call.outputs, false), envelope(signature, tag));
@@ -193,12 +210,7 @@ pub(crate) async fn run(
             at.reduce(signature, &input, &output, op).await?;
         }
         Kind::ReduceScatter { op } => {
-            let of_rank = |rank| {
-                stream(&call.inputs, true, |tensor| {
-                    bytes_of(tensor, share(tensor.rows(), at.size, rank))
-                })
-            };
-            let inputs: PerRank = (0..at.size).map(of_rank).collect();
+            let inputs = shares(&call.inputs, at.size);
             at.backend
                 .reduce_scatter(signature, &inputs, &whole(&call.outputs, true), op)
                 .await?;
@@ -214,17 +226,65 @@ pub(crate) async fn run(
     Ok(None)
 }
 
-fn envelope(signature: &CallSignature<'_>, tag: u64) -> Envelope {
-    let call = signature.call;
-    let shape_hash = if signature.rejection.is_some() {
-        CallSignature::REJECTED
-    } else {
-        call.shape_hash().max(1)
+/// Gives nothing unless the call has ended well, and then what [`run`] would.
+#[inline(always)]
+pub(crate) fn collective_at_once(
+    shortcut: &dyn Shortcut,
+    call: &Call,
+    fingerprint: u64,
+    rank: usize,
+    size: usize,
+) -> Option<Option<Box<Received>>> {
+    let is_done = match call.kind {
+        Kind::Barrier => shortcut.barrier(fingerprint),
+        Kind::Allreduce { op } | Kind::Reduce { op, .. } => {
+            let (input, output) = (whole(&call.inputs, true), whole(&call.outputs, true));
+            shortcut.reduce(fingerprint, &input, &output, op)
+        }
+        Kind::ReduceScatter { op } => {
+            let (inputs, output) = (shares(&call.inputs, size), whole(&call.outputs, true));
+            shortcut.reduce_scatter(fingerprint, &inputs, &output, op)
+        }
+        Kind::Broadcast { root } => {
+            let input = whole(if rank == root { &call.inputs } else { &[] }, false);
+            shortcut.broadcast(fingerprint, &input, &whole(&call.outputs, false), root)
+        }
+        Kind::Allgather | Kind::Gather { .. } | Kind::Scatter { .. } | Kind::Alltoall => {
+            return even::exchange(shortcut, call, fingerprint, rank, size);
+        }
+        _ => false,
     };
+    is_done.then_some(None)
+}
+
+/// Tells whether the message has been sent or received.
+#[inline(always)]
+pub(crate) fn message_at_once(shortcut: &dyn Shortcut, call: &Call) -> bool {
+    match call.kind {
+        Kind::Send { to, tag } => {
+            shortcut.send(to, &envelope_of(call, tag), &whole(&call.inputs, false))
+        }
+        Kind::Recv { from, tag } => {
+            shortcut.receive(from, &envelope_of(call, tag), &whole(&call.outputs, false))
+        }
+        _ => false,
+    }
+}
+
+fn envelope(signature: &CallSignature<'_>, tag: u64) -> Envelope {
+    let mut envelope = envelope_of(signature.call, tag);
+    if signature.rejection.is_some() {
+        envelope.shape_hash = CallSignature::REJECTED;
+    }
+    envelope
+}
+
+#[inline(always)]
+fn envelope_of(call: &Call, tag: u64) -> Envelope {
     Envelope {
         tag,
         bytes: call.bytes() as u64,
-        shape_hash,
+        shape_hash: call.shape_hash().max(1),
         summary: call.summary().0,
     }
 }

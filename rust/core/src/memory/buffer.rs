@@ -154,6 +154,21 @@ impl Buffer {
             })
     }
 
+    /// Visits the memory of `range`, with each run's place in the range and its length.
+    #[inline(always)]
+    fn for_each_run(&self, range: Range<usize>, visit: impl Fn(*mut u8, usize, usize)) {
+        let start = range.start;
+        match self.pieces[..] {
+            [piece] if start < piece.len.min(range.end) => visit(
+                piece.data.wrapping_add(start),
+                0,
+                piece.len.min(range.end) - start,
+            ),
+            [] | [_] => (),
+            _ => (self.within(range)).for_each(|(_, it)| visit(it.data, it.offset - start, it.len)),
+        }
+    }
+
     /// Copies `range` of the stream, or as much of it as exists, to `to`.
     ///
     /// # Safety
@@ -181,11 +196,10 @@ impl Buffer {
     /// As there.
     #[inline]
     pub unsafe fn read_with(&self, stores: Stores, range: Range<usize>, to: *mut u8) {
-        let start = range.start;
-        for (_, piece) in self.within(range) {
-            // SAFETY: `push` vouches for the piece, and the caller for `to`.
-            unsafe { copy(piece.data, to.add(piece.offset - start), piece.len, stores) };
-        }
+        // SAFETY: `push` vouches for the piece, and the caller for `to`.
+        self.for_each_run(range, |run, skip, len| unsafe {
+            copy(run, to.add(skip), len, stores)
+        });
     }
 
     /// Fills `range` of the stream, or as much of it as exists, from `from`.
@@ -204,23 +218,15 @@ impl Buffer {
     /// As there.
     #[inline]
     pub unsafe fn write_with(&self, stores: Stores, range: Range<usize>, from: *const u8) {
-        let start = range.start;
-        for (_, piece) in self.within(range) {
-            // SAFETY: `push` vouches for the piece, and the caller for `from`.
-            unsafe {
-                copy(
-                    from.add(piece.offset - start),
-                    piece.data,
-                    piece.len,
-                    stores,
-                )
-            };
-        }
+        // SAFETY: `push` vouches for the piece, and the caller for `from`.
+        self.for_each_run(range, |run, skip, len| unsafe {
+            copy(from.add(skip), run, len, stores)
+        });
     }
 
     /// Copies `range` from a buffer with the same pieces, except where they are the same memory.
     #[inline]
-    fn copy_range(&self, source: &Self, range: Range<usize>) {
+    pub fn copy_range(&self, source: &Self, range: Range<usize>) {
         for (index, piece) in self.within(range) {
             let from = &source.pieces[index];
             assert!(

@@ -164,6 +164,37 @@ impl Tensor {
         }
     }
 
+    /// Makes `tensors` one dense tensor on the host. Building it elsewhere and moving it there would
+    /// stall the processor for a tenth of a small call.
+    ///
+    /// # Safety
+    /// As for [`new`](Self::new).
+    #[inline(always)]
+    pub unsafe fn put_dense(
+        tensors: &mut SmallVec<[Self; 1]>,
+        data: *mut u8,
+        dtype: DType,
+        shape: &[usize],
+    ) {
+        assert!(tensors.is_empty());
+        let first = tensors.as_mut_ptr();
+        // SAFETY: an empty list has room for one, all of whose fields are written.
+        unsafe {
+            (&raw mut (*first).data).write(data);
+            (&raw mut (*first).element).write(Element::Number(dtype));
+            (&raw mut (*first).device).write(Device::Host);
+            (&raw mut (*first).layout).write(None);
+            (&raw mut (*first).bytes).write(
+                shape
+                    .iter()
+                    .fold(dtype.size(), |all, &len| all.saturating_mul(len)),
+            );
+            (&raw mut (*first).shape).write(Shape::new());
+            shape.iter().for_each(|&len| (*first).shape.push(len));
+            tensors.set_len(1);
+        }
+    }
+
     /// Declares that the memory holds each value in `encoding`.
     pub fn set_encoding(&mut self, encoding: Encoding) {
         if self.bytes > 0 && encoding != Encoding::default() {

@@ -217,7 +217,13 @@ impl Launch {
         let renumber = |peer| if is_pair { (peer > rank).into() } else { peer };
         let allocate = &mut |bytes| Self::stand_in(runner, user, stream, bytes);
         let mut stagings = SmallVec::<[_; 1]>::new();
-        for call in &mut self.calls {
+        // NCCL takes an input that is its rank's part of the output, as FSDP's is.
+        let is_in_place = self.calls[0].kind == Kind::Allgather
+            && self.calls[0].inputs.len() == 1
+            && (vendor.is_some() && stream.accelerator.is_cuda())
+            && (self.rows().received(0).get(rank))
+                .is_some_and(|own| self.calls[0].gathers_from(own.start));
+        for call in self.calls.iter_mut().filter(|_| !is_in_place) {
             stagings.extend(Staging::plan(call, rank, false, allocate)?);
         }
         // SAFETY: the tensors stay valid until the flag is raised behind this work, and the

@@ -1,17 +1,20 @@
 //! The way of a call from Python to core and back, in the order in which it goes:
 //!
 //! 1. [`enter`] gets the [`Arguments`] of a function of the `table`, and finds the communicator.
-//! 2. [`lone_array`] is a short cut for the commonest call. All others go on.
+//! 2. [`lone`] takes small calls on single NumPy arrays. All others go on.
 //! 3. [`describe`] makes core's `Call`, with a [`Plan`] that takes in the tensors. It may answer
 //!    that a framework's module is to make the call instead.
 //! 4. [`submit`] gives the call its turn, on the host or on a device.
 //! 5. [`finish`] waits for it, and the plan builds the result.
 
+mod lone;
 mod table;
 
 use std::sync::Arc;
 
-use alcoll_core::{Call, Communicator, Device, Interrupt, Kind, Outcome, Prepared, Task};
+use alcoll_core::{
+    Attempt, Call, Communicator, Device, Interrupt, Kind, Outcome, Prepared, Task, Turn,
+};
 use pyo3::prelude::*;
 use smallvec::smallvec;
 
@@ -21,7 +24,7 @@ use crate::arguments::{Arguments, Param, SEND};
 use crate::device::Ready;
 use crate::errors::{interruptibly, raise, raise_after_wait};
 use crate::handle::{Handle, Work};
-use crate::intake::{Access, Declined, Origin, Plan, numpy};
+use crate::intake::{Access, Declined, Plan};
 use crate::session::{self, PyCommunicator};
 use crate::state::{orphans, tracing};
 
@@ -41,46 +44,21 @@ fn enter<'py>(
         None => session::communicator(py)?,
     };
     communicator.check_usable().map_err(raise)?;
-    let Some((call, result)) = lone_array(communicator, arguments) else {
-        return submit(object, communicator, arguments);
-    };
-    let Some(task) = communicator.submit_at_once(call) else {
-        orphans::reap(py);
-        return Ok(result);
-    };
-    let plan = Plan::giving(result, arguments.get_or_none(Param::X));
-    finish(py, task, None, plan, true)
+    lone::call(communicator, arguments).unwrap_or_else(|| submit(object, communicator, arguments))
 }
 
-/// A small blocking allreduce of one dense NumPy array, with its result. It needs no plan, which
-/// would cost a third of its time. Whatever is amiss is left to [`describe`] to name.
+/// Tries core's shortcut.
 #[inline(always)]
-fn lone_array<'py>(
-    communicator: &Communicator,
-    arguments: &Arguments<'_, 'py>,
-) -> Option<(Prepared, Bound<'py, PyAny>)> {
-    let in_place = arguments.signature.is_in_place();
-    let is_plain = matches!(arguments.signature.kind, Kind::Allreduce { .. })
-        && tracing::is_quiet()
-        && arguments.lacks([Param::Out, Param::Algorithm, Param::AsyncOp]);
-    let x = arguments.get(Param::X).filter(|_| is_plain)?;
-    let (input, origin) = numpy::known(&x)?.take(&x, in_place).ok()?;
-    if input.bytes() > SMALL || !input.is_dense() {
-        return None;
+fn attempt(py: Python<'_>, communicator: &Communicator, call: &Call) -> Attempt {
+    if communicator.attempt_yields() {
+        return attempt_detached(py, communicator, call);
     }
-    let (result, output) = match origin {
-        _ if in_place => (x.to_owned(), input.clone()),
-        Origin::NumPy(dtype) => {
-            numpy::empty(dtype.bind(x.py()), input.shape(), input.bytes()).ok()?
-        }
-        _ => return None,
-    };
-    let op = arguments.op().ok()?;
-    let mut call = Call::new(Kind::Allreduce { op });
-    call.writes_given = in_place;
-    call.inputs.push(input);
-    call.outputs.push(output);
-    Some((communicator.prepare(call, false).ok()?, result))
+    communicator.attempt(call)
+}
+
+#[inline(never)]
+fn attempt_detached(py: Python<'_>, communicator: &Communicator, call: &Call) -> Attempt {
+    py.detach(|| communicator.attempt(call))
 }
 
 /// The call, the send that runs beside a sendrecv's receive, and whether it is non-blocking.
@@ -134,7 +112,9 @@ fn describe(
     }
     let mut send: Option<Box<Call>> = None;
     if matches!(call.kind, Kind::Recv { .. }) && signature.sends() {
-        plan.read(send.insert(Call::new(arguments.kind(SEND, size)?)), &x())?;
+        let send = send.insert(Call::new(arguments.kind(SEND, size)?));
+        send.is_beside_receive = true;
+        plan.read(send, &x())?;
     }
     Ok((call, send, is_async))
 }
@@ -177,16 +157,25 @@ fn submit<'py>(
         communicator.start_progress().map_err(refuse_core)?;
     }
     let call = communicator.prepare(call, false).map_err(refuse_core)?;
-    let send = send.map(|send| communicator.submit(*send));
-    let task = if small && !is_async {
-        communicator.submit_at_once(call)
-    } else {
-        Some(communicator.submit(call))
+    let shortcut = |prepared: &Prepared| match prepared.unstaged() {
+        Some(call) if small && !is_async => attempt(py, communicator, call),
+        _ => Attempt::Pending(Turn::default()),
     };
-    let Some(task) = task else {
-        orphans::reap(py);
-        plan.mark_written(py)?;
-        return plan.finish(py, Outcome::Done);
+    let send = send.and_then(|send| match shortcut(&send) {
+        Attempt::Done(_) => None,
+        Attempt::Pending(turn) => Some(communicator.resume(*send, turn)),
+    });
+    let attempted = match send {
+        Some(_) => Attempt::Pending(Turn::default()),
+        None => shortcut(&call),
+    };
+    let task = match attempted {
+        Attempt::Pending(turn) => communicator.resume(call, turn),
+        Attempt::Done(outcome) => {
+            orphans::reap(py);
+            plan.mark_written(py)?;
+            return plan.finish(py, outcome);
+        }
     };
     if !is_async {
         return finish(py, task, send, plan, small);

@@ -12,7 +12,7 @@ mod number;
 pub mod numpy;
 mod numpy_memory;
 mod predicate;
-mod recipe;
+pub mod recipe;
 mod results;
 pub mod torch;
 mod usm;
@@ -100,12 +100,21 @@ pub struct Plan {
 }
 
 impl Plan {
-    /// For a call that was taken in without a plan, and reads `x`.
-    pub fn giving(result: Bound<'_, PyAny>, x: Bound<'_, PyAny>) -> Self {
+    /// For a call that was taken in without a plan, and reads at most `x`. If there is no `result`
+    /// yet, it is an exchange's, and `x` is a NumPy array.
+    pub fn for_array(
+        x: Bound<'_, PyAny>,
+        result: Option<Bound<'_, PyAny>>,
+        writes_given: bool,
+    ) -> Self {
+        let rows = || {
+            let origin = numpy::dtype(&x).map(|dtype| Origin::NumPy(dtype.unbind()));
+            Answer::Rows(Nesting::Leaf(0), origin.into_iter().collect())
+        };
         Self {
-            writes_given: result.is(&x),
+            writes_given,
+            answer: result.map_or_else(rows, |result| Answer::Given(result.unbind())),
             objects: Objects::from_iter([x.unbind()]),
-            answer: Answer::Given(result.unbind()),
             ..Self::default()
         }
     }

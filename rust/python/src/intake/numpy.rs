@@ -4,7 +4,7 @@
 use std::ffi::{c_int, c_uint, c_void};
 use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
 
-use alcoll_core::{DType, Device, Element, Encoding, Tensor, spare};
+use alcoll_core::{DType, Device, Element, Encoding, Tensor, Tensors, spare};
 use pyo3::exceptions::{PyImportError, PyTypeError};
 use pyo3::ffi::{self, PyObject, PyTypeObject};
 use pyo3::prelude::*;
@@ -38,6 +38,17 @@ struct Array {
     base: *mut PyObject,
     descr: *mut PyObject,
     flags: c_int,
+}
+
+impl Array {
+    #[inline(always)]
+    fn shape(&self) -> &[usize] {
+        match self.axes {
+            0 => &[],
+            // SAFETY: an array has that many lengths.
+            axes => unsafe { std::slice::from_raw_parts(self.shape, axes as usize) },
+        }
+    }
 }
 
 /// The start of `PyArray_Descr`.
@@ -129,6 +140,14 @@ pub fn discover(py: Python<'_>) -> PyResult<bool> {
     Ok(true)
 }
 
+/// The dtype of `object`, if that is [`known`].
+#[inline]
+pub fn dtype<'py>(object: &Bound<'py, PyAny>) -> Option<Bound<'py, PyAny>> {
+    known(object)?;
+    // SAFETY: the object is an array, which holds a reference to its dtype.
+    Some(unsafe { Bound::from_borrowed_ptr(object.py(), (*object.as_ptr().cast::<Array>()).descr) })
+}
+
 /// `dtype` must be a NumPy dtype.
 #[inline]
 fn descr<'a>(dtype: &'a Bound<'_, PyAny>) -> &'a Descr {
@@ -174,6 +193,29 @@ pub fn empty<'py>(
 }
 
 impl Api {
+    /// Makes `object` the only one of `tensors`, if it is a plain `ndarray` of numbers that a backend
+    /// can use as it is. It must be [`known`].
+    #[inline(always)]
+    pub fn put_plain(
+        &self,
+        object: &Bound<'_, PyAny>,
+        writes: bool,
+        tensors: &mut Tensors,
+    ) -> Option<()> {
+        let wanted = C_CONTIGUOUS | if writes { WRITEABLE } else { 0 };
+        // SAFETY: as in `take`.
+        unsafe {
+            let array = &*object.as_ptr().cast::<Array>();
+            let descr = &*array.descr.cast::<Descr>();
+            let is_plain = object.get_type_ptr() == self.ndarray.as_ptr().cast()
+                && array.flags & wanted == wanted
+                && descr.byte_order != b'>';
+            let dtype = self.number(descr).filter(|_| is_plain)?;
+            Tensor::put_dense(tensors, array.data, dtype, array.shape());
+            Some(())
+        }
+    }
+
     /// `object` must be [`known`].
     #[inline(always)]
     pub fn take(&self, object: &Bound<'_, PyAny>, writes: bool) -> PyResult<(Tensor, Origin)> {
@@ -190,16 +232,11 @@ impl Api {
             let Array {
                 data,
                 axes,
-                shape,
                 strides,
                 flags,
                 ..
             } = *array;
-            let shape = if axes == 0 {
-                &[]
-            } else {
-                std::slice::from_raw_parts(shape, axes as usize)
-            };
+            let shape = (*array).shape();
             let strides = (flags & C_CONTIGUOUS == 0 && axes > 0)
                 .then(|| std::slice::from_raw_parts(strides, axes as usize));
             (
@@ -221,7 +258,15 @@ impl Api {
 
     #[inline(always)]
     fn element(&self, dtype: &Bound<'_, PyAny>) -> PyResult<Element> {
-        Ok(Element::Number(match descr(dtype).number {
+        match self.number(descr(dtype)) {
+            Some(dtype) => Ok(Element::Number(dtype)),
+            None => self.other_element(dtype),
+        }
+    }
+
+    #[inline(always)]
+    fn number(&self, descr: &Descr) -> Option<DType> {
+        Some(match descr.number {
             0 => DType::Bool,
             1 => DType::Int8,
             2 => DType::UInt8,
@@ -237,8 +282,8 @@ impl Api {
             15 => DType::Complex128,
             23 => DType::Float16,
             number if number == self.bfloat16.load(Relaxed) => DType::BFloat16,
-            _ => return self.other_element(dtype),
-        }))
+            _ => return None,
+        })
     }
 
     #[cold]

@@ -1,6 +1,6 @@
 //! How a scatter's root tells ranks that passed nothing what types to return.
 
-use alcoll_core::{DType, Tensor};
+use alcoll_core::{DType, Recipe, Tensor};
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
@@ -31,19 +31,35 @@ pub fn loads<'py>(py: Python<'py>, bytes: &[u8]) -> PyResult<Bound<'py, PyAny>> 
         .call1((PyBytes::new(py, bytes),))
 }
 
+/// The recipe for one NumPy array, if it needs no pickle.
+#[inline]
+pub fn of_array(input: &Tensor) -> Option<Recipe> {
+    brief(NUMPY, input).filter(|_| input.element().dtype() != Some(DType::BFloat16))
+}
+
+#[inline]
+fn brief(kind: u8, input: &Tensor) -> Option<Recipe> {
+    let dtype = input.element().dtype().filter(|_| input.is_dense())?;
+    Some(smallvec![kind, dtype as u8])
+}
+
 /// Empty if the nesting cannot be pickled, which matters only to a rank that passes nothing.
-pub fn write(py: Python<'_>, nesting: &Nesting, origins: &[Origin], inputs: &[Tensor]) -> Vec<u8> {
-    let dtype = inputs
-        .first()
-        .filter(|input| input.is_dense())
-        .and_then(|input| input.element().dtype());
-    match (nesting, origins, dtype) {
-        (Nesting::Leaf(_), [Origin::NumPy(_)], Some(dtype)) if dtype != DType::BFloat16 => {
-            vec![NUMPY, dtype as u8]
-        }
-        (Nesting::Leaf(_), [Origin::Torch(_)], Some(dtype)) => vec![TORCH, dtype as u8],
-        _ => write_in_full(py, nesting, origins).unwrap_or_default(),
-    }
+pub(super) fn write(
+    py: Python<'_>,
+    nesting: &Nesting,
+    origins: &[Origin],
+    inputs: &[Tensor],
+) -> Recipe {
+    let brief = match (nesting, origins) {
+        (Nesting::Leaf(_), [Origin::NumPy(_)]) => of_array(&inputs[0]),
+        (Nesting::Leaf(_), [Origin::Torch(_)]) => brief(TORCH, &inputs[0]),
+        _ => None,
+    };
+    brief.unwrap_or_else(|| {
+        write_in_full(py, nesting, origins)
+            .unwrap_or_default()
+            .into()
+    })
 }
 
 fn write_in_full(py: Python<'_>, nesting: &Nesting, origins: &[Origin]) -> PyResult<Vec<u8>> {
@@ -62,7 +78,7 @@ fn write_in_full(py: Python<'_>, nesting: &Nesting, origins: &[Origin]) -> PyRes
         .to_vec())
 }
 
-pub fn read(py: Python<'_>, recipe: &[u8]) -> PyResult<(Nesting, Origins)> {
+pub(super) fn read(py: Python<'_>, recipe: &[u8]) -> PyResult<(Nesting, Origins)> {
     let origin = |kind: u8, detail: Bound<'_, PyAny>| -> PyResult<Origin> {
         let ask =
             |function| Ok::<_, PyErr>(adapters(py)?.call_method1(function, (&detail,))?.unbind());

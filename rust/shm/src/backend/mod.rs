@@ -1,15 +1,19 @@
 //! The backend as core sees it.
 
+mod bulk;
 mod mailbox;
 mod movement;
+mod offer;
 mod reduction;
+mod shortcut;
 
+use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 
 use alcoll_core::{
     Audience, Backend, Buffer, Bulletin, CallSignature, Doorbell, Error, Messages, Op, PeerStatus,
-    Peers, Properties, Receiver, Result, Scope, Sends, Work,
+    Peers, Properties, Receiver, Result, Scope, Sends, Shortcut, Work,
 };
 
 use crate::cores::Fit;
@@ -19,17 +23,18 @@ use crate::pacing::Pacing;
 use crate::rendezvous::Rendezvous;
 use crate::segment::Segment;
 use crate::segment::roster::State;
+use crate::tuner::Tuner;
 use mailbox::Mailbox;
+use offer::Pattern;
 
 pub(crate) struct Shm {
     pub group: Group,
     mailbox: Mailbox,
-    /// The same on all ranks, so it may choose algorithms.
-    pub fit: Fit,
     pub pids: Vec<i32>,
-    /// For staged chunks and for eager data, whose times per byte do not compare.
-    pub pacing: Mutex<Pacing>,
-    pub eager_pacing: Mutex<Pacing>,
+    /// For eager data.
+    pacing: Mutex<Pacing>,
+    /// For the rest, by the logarithm of its size.
+    tuners: Mutex<BTreeMap<(Pattern, u32), Tuner>>,
     /// Whether ranks may read each other's memory.
     pub direct: AtomicBool,
 }
@@ -69,14 +74,13 @@ impl Attendance<'_> {
 
 impl Shm {
     pub fn new(mut group: Group, fit: Fit, pids: Vec<i32>, direct: bool) -> Self {
-        group.looks = if fit == Fit::Roomy { 16 } else { 0 };
+        group.fit = fit;
         Self {
             mailbox: Mailbox::new(group.size),
             group,
-            fit,
             pids,
             pacing: Mutex::default(),
-            eager_pacing: Mutex::default(),
+            tuners: Mutex::default(),
             direct: direct.into(),
         }
     }
@@ -121,7 +125,7 @@ impl Shm {
         let pids = members.iter().map(|&member| self.pids[member]).collect();
         Ok(Box::new(Self::new(
             group,
-            self.fit,
+            self.group.fit,
             pids,
             self.direct.load(Relaxed),
         )))
@@ -185,6 +189,7 @@ impl Backend for Shm {
             name: "shm",
             inline_limit: 0,
             compares: true,
+            gathers_in_place: true,
             allows_progress_thread: true,
         }
     }
@@ -207,19 +212,11 @@ impl Backend for Shm {
     ) -> Work<'a> {
         if self.is_small(input.len()) {
             Box::pin(self.reduce_whole(signature, input, output, op))
+        } else if let (Some(root), 2) = (root, self.group.size) {
+            Box::pin(self.reduce_from_peer(signature, input, output, op, root))
         } else {
             Box::pin(self.reduce_sliced(signature, input, output, op, root))
         }
-    }
-
-    fn allreduce_at_once(
-        &self,
-        signature: &CallSignature<'_>,
-        input: &Buffer,
-        output: &Buffer,
-        op: Op,
-    ) -> bool {
-        self.reduce_whole_at_once(signature, input, output, op)
     }
 
     fn reduce_scatter<'a>(
@@ -256,6 +253,10 @@ impl Backend for Shm {
         Box::pin(self.subgroup(members, serial))
     }
 
+    fn shortcut(&self) -> Option<&dyn Shortcut> {
+        Some(self)
+    }
+
     fn messages(&self) -> &dyn Messages {
         self
     }
@@ -270,7 +271,7 @@ impl Backend for Shm {
         Arc::new(doorbell::Own {
             world: world.clone(),
             rank: world_ranks[*rank],
-            spin_policy: self.fit.spin_policy(),
+            spin_policy: self.group.fit.spin_policy(),
         })
     }
 

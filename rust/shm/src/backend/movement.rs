@@ -1,213 +1,161 @@
-//! Broadcast and the exchanges, which only move data. Each sender picks its own route:
-//!
-//! - **eager**: a small message rides along with the first step;
-//! - **direct**: the first step carries addresses, receivers read the sender's memory, and a
-//!   second step lets the sender go;
-//! - **staged**: where direct reads are denied or the sender has nothing else to do, a chunk at
-//!   each step, so that its copy of one chunk overlaps the receivers' copies of the one before.
+//! Broadcast and the exchanges, which only move data. A small one is over after its first step.
 
+use std::ops::Range;
 use std::slice;
-use std::sync::atomic::{Ordering::Relaxed, Ordering::SeqCst, fence};
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
 
 use alcoll_core::{
-    BEYOND_CACHE, Buffer, CallSignature, NOTE_LIMIT, PerRank, Receiver, Result, STRIDE, Sends,
-    Stores, lock, poll,
+    Buffer, CallSignature, EvenExchange, Kind, PerRank, Receiver, Result, Sends, Stores,
 };
 use smallvec::SmallVec;
 
 use super::Shm;
+use super::bulk::{Bulk, Inbound};
+use super::offer::{Offer, Outbound, Pattern, Route};
 use crate::cores::Fit;
-use crate::direct;
 use crate::pacing::Pacing;
-use crate::segment::AREA;
 
-/// Up to this size two copies cost less than a system call and a second step.
-const EAGER: usize = 32 << 10;
+/// Up to this size two copies in a row cost less than a system call or further steps.
+const EAGER: usize = 64 << 10;
 
-/// The same where each step costs every rank a context switch, and for two ranks that swap areas.
-const EAGER_LARGE: usize = 512 << 10;
+/// The same where each step costs every rank a context switch.
+const EAGER_CROWDED: usize = 512 << 10;
 
 /// The kernel pins each piece's pages, which pays only if pieces are this long on average.
 const DIRECT_PIECE: usize = 4 << 10;
 
-const CHUNK: usize = 256 << 10;
-
-const _: () = assert!(size_of::<Offer>() + NOTE_LIMIT <= AREA);
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-#[repr(transparent)]
-struct Route(u8);
-
-impl Route {
-    const EAGER: Self = Self(0);
-    const DIRECT: Self = Self(1);
-    const STAGED: Self = Self(2);
-}
-
-/// The start of a rank's first payload. Its note follows, then one slot for each lane: the data
-/// if eager, and the address of each piece if direct.
-#[derive(Clone, Copy)]
-#[repr(C)]
-struct Offer {
-    longest: usize,
-    note: u32,
-    most_pieces: u16,
-    route: Route,
-    /// Non-zero if there is a lane for each other rank, and not one that serves all.
-    each: u8,
-}
-
-impl Offer {
-    fn slot_size(&self) -> usize {
-        match self.route {
-            Route::EAGER => self.longest,
-            Route::DIRECT => 8 * usize::from(self.most_pieces),
-            _ => 0,
-        }
-    }
-}
-
-/// What else a sender does in the call.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Role {
-    /// Nothing, so it can take half of the copying off its receivers.
-    Idle,
-    /// It reads as much from its one peer, and so next writes to lines that it has in its cache.
-    Swapping,
-    Busy,
-}
-
-/// What this rank sends to others.
-#[derive(Clone, Copy)]
-struct Outbound<'a> {
-    /// One for each rank if `each`; else one or none.
-    buffers: &'a [Buffer],
-    each: bool,
-}
-
 impl Shm {
-    fn lanes<'a>(&self, outbound: Outbound<'a>) -> impl Iterator<Item = &'a Buffer> + use<'a> {
-        let rank = self.group.rank;
-        let (after, before) = match outbound {
-            Outbound {
-                buffers,
-                each: true,
-            } => (&buffers[rank + 1..], &buffers[..rank]),
-            Outbound { buffers, .. } => {
-                (&buffers[..buffers.len().min(self.group.size - 1)], &[][..])
-            }
-        };
-        after.iter().chain(before)
+    #[inline]
+    fn is_eager(&self, note: &[u8], lanes: usize, longest: usize) -> bool {
+        let is_roomy = self.group.fit == Fit::Roomy;
+        longest <= if is_roomy { EAGER } else { EAGER_CROWDED }
+            && Offer::fits(note.len(), lanes, longest)
     }
 
-    #[inline]
-    fn offer(&self, note: &[u8], outbound: Outbound<'_>, role: Role) {
-        let (mut lanes, mut longest, mut most_pieces) = (0, 0, 0);
-        for lane in self.lanes(outbound) {
-            (lanes, longest, most_pieces) = (
-                lanes + 1,
-                lane.len().max(longest),
-                lane.pieces().len().max(most_pieces),
-            );
-        }
-        let head = size_of::<Offer>() + note.len();
-        let fits = |slot: usize| head + lanes * slot <= AREA;
-        let roomy = self.fit == Fit::Roomy;
-        // Whether this core writes to lines that another has read.
-        let takes_back = roomy && role != Role::Swapping;
-        let eager = if takes_back { EAGER } else { EAGER_LARGE };
-        let prefer_staged = || {
-            role == Role::Idle
-                && (longest >= BEYOND_CACHE || (roomy && lock(&self.pacing).favours_staging()))
-        };
-        let route = if longest <= eager && fits(longest) {
-            Route::EAGER
-        } else if !prefer_staged()
-            && self.direct.load(Relaxed)
-            && most_pieces <= (longest / DIRECT_PIECE).min(u16::MAX.into())
-            && fits(8 * most_pieces)
-        {
-            Route::DIRECT
+    /// # Safety
+    /// `slot` must be staged memory for as much of `range` as `data` has.
+    #[inline(always)]
+    unsafe fn fill(&self, slot: *mut u8, pattern: Pattern, data: &Buffer, range: Range<usize>) {
+        let len = range.len();
+        // SAFETY: passed on from the caller.
+        let write = |stores| unsafe { data.read_with(stores, range, slot) };
+        // Two ranks that swap areas write to lines that they have in their caches.
+        if self.group.fit != Fit::Roomy || (self.group.size == 2 && pattern.is_mutual()) {
+            write(Stores::Cached)
         } else {
-            Route::STAGED
-        };
-        let offer = Offer {
+            Pacing::write(&self.pacing, len, write)
+        }
+    }
+
+    /// Gives the time that it took to stage a first chunk.
+    fn offer(&self, note: &[u8], outbound: Outbound<'_>) -> Duration {
+        let (group, pattern) = (&self.group, outbound.pattern);
+        let (mut lanes, mut longest, mut pieces) = (0, 0, 0);
+        for lane in outbound.lanes(group) {
+            lanes += 1;
+            (longest, pieces) = (lane.len().max(longest), lane.pieces().len().max(pieces));
+        }
+        let mut offer = Offer {
             longest,
             note: note.len() as u32,
-            most_pieces: most_pieces as u16,
-            route,
-            each: outbound.each.into(),
+            most_pieces: 0,
+            route: Route::EAGER,
+            each: pattern.is_to_each().into(),
         };
-        let start = self.group.stage(head + lanes * offer.slot_size());
-        // SAFETY: `stage` gave room for the offer, the note and the slots, which hold what is put.
-        unsafe {
-            start.cast::<Offer>().write(offer);
-            start
-                .add(size_of::<Offer>())
-                .copy_from_nonoverlapping(note.as_ptr(), note.len());
-            for (index, lane) in self.lanes(outbound).enumerate() {
-                let slot = start.add(head + index * offer.slot_size());
-                match route {
-                    Route::EAGER if !takes_back => lane.read(0..lane.len(), slot),
-                    Route::EAGER => Pacing::write(&self.eager_pacing, lane.len(), |stores| {
-                        lane.read_with(stores, 0..lane.len(), slot)
-                    }),
-                    Route::DIRECT => {
-                        (lane.pieces().iter().enumerate()).for_each(|(index, piece)| {
-                            slot.cast::<usize>()
-                                .add(index)
-                                .write_unaligned(piece.data.expose_provenance())
-                        })
-                    }
-                    _ => (),
+        if !self.is_eager(note, lanes, longest) {
+            let is_readable = self.direct.load(Relaxed)
+                && pieces <= (longest / DIRECT_PIECE).min(u16::MAX.into())
+                && Offer::fits(note.len(), lanes, 8 * pieces);
+            offer.most_pieces = if is_readable { pieces as u16 } else { 0 };
+            offer.route = self.propose(pattern, longest, is_readable);
+        }
+        let (slots, head) = (offer.stage(group, note, lanes), offer.head(group));
+        let started = (offer.route != Route::EAGER && head > 0).then(Instant::now);
+        for (index, lane) in outbound.lanes(group).enumerate() {
+            // SAFETY: a slot holds a head, and the addresses of the most pieces.
+            unsafe {
+                let slot = slots.add(index * offer.slot_size(group));
+                match offer.route {
+                    Route::EAGER => self.fill(slot, pattern, lane, 0..lane.len()),
+                    route => lane.read_with(route.stores(), 0..head, slot),
+                }
+                let addresses = slot.add(head).cast::<usize>();
+                let addressed = lane.pieces().iter().take(offer.most_pieces.into());
+                for (index, piece) in addressed.enumerate() {
+                    (addresses.add(index)).write_unaligned(piece.data.expose_provenance());
                 }
             }
         }
+        started.map_or(Duration::ZERO, |started| started.elapsed())
     }
 
-    /// The offer and the note of `from`, and what follows them.
-    #[inline]
-    fn offer_of(&self, from: usize) -> (Offer, &[u8], &[u8]) {
-        let (offer, rest) = self.group.payload(from).split_at(size_of::<Offer>());
-        // SAFETY: the slice has the offer's size, and any bits make an offer.
-        let offer = unsafe { offer.as_ptr().cast::<Offer>().read_unaligned() };
-        let (note, slots) = rest.split_at(offer.note as usize);
-        (offer, note, slots)
-    }
-
-    /// The slot that `from` filled for this rank.
-    #[inline]
-    fn slot_of(&self, from: usize) -> (Offer, &[u8]) {
-        let (offer, _, slots) = self.offer_of(from);
-        let lane = if offer.each != 0 {
-            self.group.lane_from(from)
-        } else {
-            0
+    /// Stages what [`offer`](Self::offer) would for lanes that are `share` bytes of `data` each,
+    /// which must be [eager](Self::is_eager).
+    #[inline(always)]
+    fn offer_even(&self, note: &[u8], pattern: Pattern, data: &Buffer, lanes: usize, share: usize) {
+        let each = pattern.is_to_each() && lanes > 0;
+        let offer = Offer {
+            longest: if lanes > 0 { share } else { 0 },
+            note: note.len() as u32,
+            most_pieces: 0,
+            route: Route::EAGER,
+            each: each.into(),
         };
-        (
-            offer,
-            &slots[lane * offer.slot_size()..][..offer.slot_size()],
-        )
+        let slots = offer.stage(&self.group, note, lanes);
+        for (index, to) in self.group.others().take(lanes).enumerate() {
+            let start = if each { to * share } else { 0 };
+            // SAFETY: each slot holds a share.
+            unsafe {
+                self.fill(
+                    slots.add(index * share),
+                    pattern,
+                    data,
+                    start..start + share,
+                )
+            };
+        }
     }
 
-    /// Takes in the eager data. Tells whether any rank uses another route.
-    #[inline]
-    fn take_eager<'a>(
-        &self,
-        senders: impl Iterator<Item = usize>,
-        inbound: impl Fn(usize) -> Option<&'a Buffer>,
-    ) -> bool {
-        let mut more = false;
-        for from in senders {
-            if self.offer_of(from).0.route != Route::EAGER {
-                more = true;
-            } else if let Some(into) = inbound(from) {
-                let data = &self.slot_of(from).1[..into.len()];
-                // SAFETY: `data` is shared memory of the buffer's length.
-                unsafe { into.write(0..data.len(), data.as_ptr()) };
-            }
+    /// All that follows the first step. `own` is this rank's copy to itself, and `spent` the time
+    /// of its offer.
+    async fn deliver<'a>(
+        &'a self,
+        senders: Range<usize>,
+        outbound: Outbound<'a>,
+        inbound: Inbound<'a>,
+        own: Option<(&'a Buffer, &'a Buffer)>,
+        spent: Duration,
+    ) -> Result<()> {
+        let group = &self.group;
+        let offers = senders.clone().map(|from| (from, Offer::of(group, from).0));
+        let offers: SmallVec<_> = offers.filter(|(_, it)| it.route != Route::EAGER).collect();
+        let is_timed = offers
+            .first()
+            .is_some_and(|(first, _)| *first == group.rank);
+        let started = is_timed.then(|| Instant::now() - spent);
+        for (from, into) in senders.filter_map(|from| Some((from, inbound(from)?))) {
+            let head = Offer::of(group, from).0.head(group).min(into.len());
+            let data = &Offer::slot(group, from)[..head];
+            // SAFETY: `data` is shared memory of the range's length.
+            unsafe { into.write(0..head, data.as_ptr()) };
         }
-        more
+        if !offers.is_empty() {
+            let bulk = Bulk {
+                shm: self,
+                offers,
+                outbound,
+                inbound,
+                own,
+                copied: 0,
+            };
+            return Box::pin(bulk.run(started)).await;
+        }
+        group.rotate();
+        if let Some((from, into)) = own {
+            into.copy_from(from).await;
+        }
+        Ok(())
     }
 
     pub(crate) async fn spread(
@@ -220,20 +168,45 @@ impl Shm {
         let is_root = self.group.rank == root;
         let outbound = Outbound {
             buffers: if is_root { slice::from_ref(input) } else { &[] },
-            each: false,
+            pattern: Pattern::Broadcast,
         };
-        let inbound = |from| (from == root && !is_root).then_some(output);
-        let own = (is_root && !output.is_same_memory(input)).then_some((input, output));
-        self.offer(&[], outbound, Role::Idle);
+        let spent = (!self.group.is_ahead()).then(|| self.offer(&[], outbound));
         self.group.agree(signature).await?;
-        if self.take_eager(root..root + 1, inbound) {
-            return Box::pin(self.move_bulk(outbound, &inbound, own)).await;
+        let inbound = |_| (!is_root).then_some(output);
+        let own = (is_root && !output.is_same_memory(input)).then_some((input, output));
+        self.deliver(
+            root..root + 1,
+            outbound,
+            &inbound,
+            own,
+            spent.unwrap_or_default(),
+        )
+        .await
+    }
+
+    /// [`spread`](Self::spread), which must follow unless this gives true.
+    #[inline]
+    pub(crate) fn spread_at_once(
+        &self,
+        fingerprint: u64,
+        input: &Buffer,
+        output: &Buffer,
+        root: usize,
+    ) -> bool {
+        let (group, len) = (&self.group, output.len());
+        let lanes = usize::from(group.rank == root && group.size > 1);
+        let stage = || self.offer_even(&[], Pattern::Broadcast, input, lanes, len);
+        if !self.is_eager(&[], 1, len) || !group.agrees_at_once(fingerprint, stage) {
+            return false;
         }
-        self.group.rotate();
-        if let Some((from, into)) = own {
-            into.copy_from(from).await;
+        if group.rank == root {
+            output.copy_range(input, 0..len);
+        } else {
+            // SAFETY: the slice is shared memory of the buffer's length.
+            unsafe { output.write(0..len, Offer::slot(group, root)[..len].as_ptr()) };
         }
-        Ok(())
+        group.rotate();
+        true
     }
 
     pub(crate) async fn swap(
@@ -243,177 +216,81 @@ impl Shm {
         sends: &Sends,
         receiver: &mut dyn Receiver,
     ) -> Result<()> {
-        let (rank, size) = (self.group.rank, self.group.size);
-        let (buffers, own): (&[Buffer], _) = match sends {
-            Sends::Nothing => (&[], None),
-            Sends::ToAll(buffer) => (slice::from_ref(buffer), Some(buffer)),
-            Sends::ToOne(to, buffer) if *to == rank => (&[], Some(buffer)),
-            Sends::ToOne(_, buffer) => (slice::from_ref(buffer), None),
-            Sends::ToEach(buffers) => (buffers, Some(&buffers[rank])),
+        let (group, rank, size) = (&self.group, self.group.rank, self.group.size);
+        let (buffers, pattern): (&[Buffer], _) = match (sends, signature.call().kind) {
+            (Sends::Nothing, _) => (&[], Pattern::Gather),
+            (Sends::ToOne(to, _), _) if *to == rank => (&[], Pattern::Gather),
+            (Sends::ToOne(_, buffer), _) => (slice::from_ref(buffer), Pattern::Gather),
+            (Sends::ToAll(buffer), Kind::BroadcastObject { .. }) => {
+                (slice::from_ref(buffer), Pattern::Broadcast)
+            }
+            (Sends::ToAll(buffer), _) => (slice::from_ref(buffer), Pattern::Allgather),
+            (Sends::ToEach(buffers), Kind::Scatter { .. }) => (buffers, Pattern::Scatter),
+            (Sends::ToEach(buffers), _) => (buffers, Pattern::Alltoall),
         };
-        let outbound = Outbound {
-            buffers,
-            each: matches!(sends, Sends::ToEach(_)),
-        };
-        let role = match sends {
-            Sends::ToOne(..) if size == 2 => Role::Idle,
-            Sends::ToAll(_) if size == 2 => Role::Swapping,
-            _ => Role::Busy,
-        };
-        self.offer(note, outbound, role);
-        self.group.agree(signature).await?;
+        let outbound = Outbound { buffers, pattern };
+        let spent = (!group.is_ahead()).then(|| self.offer(note, outbound));
+        group.agree(signature).await?;
         let (mut notes, mut places) = (SmallVec::<[_; 8]>::new(), PerRank::new());
         for from in 0..size {
-            notes.push(self.offer_of(from).1);
+            notes.push(Offer::of(group, from).1);
             places.push(Buffer::default());
         }
         receiver.place(&notes, &mut places)?;
         drop(notes);
         let inbound =
             |from: usize| Some(&places[from]).filter(|into| from != rank && !into.is_empty());
-        let own = own.map(|from| (from, &places[rank]));
-        if self.take_eager(0..size, inbound) {
-            return Box::pin(self.move_bulk(outbound, &inbound, own)).await;
-        }
-        self.group.rotate();
-        if let Some((from, into)) = own {
-            into.copy_from(from).await;
-        }
-        Ok(())
+        let own = sends.to(rank).map(|from| (from, &places[rank]));
+        self.deliver(0..size, outbound, &inbound, own, spent.unwrap_or_default())
+            .await
     }
 
-    /// Moves what was not eager, and makes this rank's `own` copy while it has time to spare.
-    async fn move_bulk<'a>(
-        &self,
-        outbound: Outbound<'_>,
-        inbound: &(dyn Fn(usize) -> Option<&'a Buffer> + Sync),
-        mut own: Option<(&Buffer, &Buffer)>,
-    ) -> Result<()> {
-        let group = &self.group;
-        let mut offers: SmallVec<[Offer; 8]> =
-            (0..group.size).map(|from| self.offer_of(from).0).collect();
-        if offers.iter().any(|offer| offer.route == Route::DIRECT) {
-            let mut succeeded = true;
-            for from in group
-                .others()
-                .filter(|&from| offers[from].route == Route::DIRECT)
-            {
-                if let Some(into) = inbound(from) {
-                    succeeded = succeeded && self.read_direct(from, into).await?;
-                }
-            }
-            group.post(succeeded.into());
-            if let Some((from, into)) = own.take() {
-                into.copy_from(from).await;
-            }
-            group.wait().await?;
-            // A process can lose the right to be read, and some mappings cannot be pinned.
-            if (0..group.size).any(|rank| group.word(rank) == 0) {
-                self.direct.store(false, Relaxed);
-                offers
-                    .iter_mut()
-                    .filter(|offer| offer.route == Route::DIRECT)
-                    .for_each(|offer| offer.route = Route::STAGED);
-            }
-        }
-        let width = |offer: &Offer| {
-            let room = if offer.each != 0 {
-                AREA / group.size / 64 * 64
-            } else {
-                AREA
-            };
-            // Several rounds even for a short message, or nothing would overlap.
-            (offer.longest / 4)
-                .next_multiple_of(64)
-                .clamp(EAGER, CHUNK)
-                .min(room)
+    /// [`swap`](Self::swap), which must follow unless this gives true.
+    #[inline]
+    pub(crate) fn swap_at_once(&self, fingerprint: u64, even: &EvenExchange<'_>) -> bool {
+        let (group, rank, size) = (&self.group, self.group.rank, self.group.size);
+        let &EvenExchange { kind, share, .. } = even;
+        let (pattern, lanes, senders) = match kind {
+            Kind::Gather { root } if root == rank => (Pattern::Gather, 0, 0..size),
+            Kind::Gather { .. } => (Pattern::Gather, 1, 0..0),
+            Kind::Scatter { root } if root == rank => (Pattern::Scatter, size - 1, root..root + 1),
+            Kind::Scatter { root } => (Pattern::Scatter, 0, root..root + 1),
+            Kind::Alltoall => (Pattern::Alltoall, size - 1, 0..size),
+            _ => (Pattern::Allgather, 1.min(size - 1), 0..size),
         };
-        let is_staged = |rank: &usize| offers[*rank].route == Route::STAGED;
-        let rounds = (0..group.size)
-            .filter(is_staged)
-            .map(|rank| offers[rank].longest.div_ceil(width(&offers[rank])));
-        for round in 0..rounds.max().unwrap_or(0) {
-            {
-                let width = width(&offers[group.rank]);
-                let lanes = if is_staged(&group.rank) {
-                    self.lanes(outbound).count()
-                } else {
-                    0
-                };
-                let start = group.stage(lanes * width);
-                let write = |stores| {
-                    for (index, lane) in self.lanes(outbound).take(lanes).enumerate() {
-                        // SAFETY: the lane lies in what `stage` gave.
-                        unsafe {
-                            lane.read_with(
-                                stores,
-                                round * width..(round + 1) * width,
-                                start.add(index * width),
-                            )
-                        };
-                    }
-                };
-                // A short last round would spoil the timing.
-                if lanes > 0 && (round + 1) * width <= offers[group.rank].longest {
-                    lock(&self.pacing).stage(lanes * width, write);
-                } else {
-                    write(Stores::Cached);
+        let stage = || self.offer_even(even.note, pattern, even.input, lanes, share);
+        if !self.is_eager(even.note, lanes, share) || !group.agrees_at_once(fingerprint, stage) {
+            return false;
+        }
+        let is_alike = |from| {
+            let (offer, note, _) = Offer::of(group, from);
+            offer.route == Route::EAGER && even.agrees_with(from, note)
+        };
+        if !group.others().all(is_alike) {
+            group.stay_ahead();
+            return false;
+        }
+        for (index, from) in senders.enumerate() {
+            let place = index * share..(index + 1) * share;
+            let data = match even.input.pieces() {
+                [own] if from == rank && pattern.is_to_each() => {
+                    own.data.wrapping_add(rank * share)
                 }
-            }
-            group.sync().await?;
-            for (from, into) in group
-                .others()
-                .filter(is_staged)
-                .filter_map(|from| Some((from, inbound(from)?)))
+                [own] if from == rank => own.data,
+                _ => Offer::slot(group, from)[..share].as_ptr(),
+            };
+            // An allgather's input may be in its place already.
+            if even.output.pieces()[0]
+                .data
+                .wrapping_add(place.start)
+                .cast_const()
+                != data
             {
-                let (width, lane) = (
-                    width(&offers[from]),
-                    if offers[from].each != 0 {
-                        group.lane_from(from)
-                    } else {
-                        0
-                    },
-                );
-                let data = &group.payload(from)[lane * width..][..width];
-                // SAFETY: `data` is shared memory of the range's length.
-                unsafe {
-                    into.write_with(
-                        Stores::for_result(into.len()),
-                        round * width..(round + 1) * width,
-                        data.as_ptr(),
-                    )
-                };
-            }
-            group.rotate();
-            poll::pause().await;
-        }
-        if let Some((from, into)) = own {
-            into.copy_from(from).await;
-        }
-        Ok(())
-    }
-
-    /// Tells whether the system allowed it.
-    async fn read_direct(&self, from: usize, into: &Buffer) -> Result<bool> {
-        let segment = &self.group.segment;
-        for start in (0..into.len()).step_by(4 * STRIDE) {
-            if start > 0 {
-                poll::pause().await;
-            }
-            let addresses = self.slot_of(from).1.as_chunks().0;
-            let address = |piece: usize| usize::from_ne_bytes(addresses[piece]);
-            let allowed = direct::read(self.pids[from], into, start..start + 4 * STRIDE, address);
-            if !allowed {
-                segment.probe(from);
-            }
-            // A sender that gives up says so before it lets go of its memory.
-            fence(SeqCst);
-            if segment.is_out(from) {
-                return Err(segment.trouble(self.group.rank));
-            } else if !allowed {
-                return Ok(false);
+                // SAFETY: the input has this rank's share, and a slot has been cut to another's.
+                unsafe { even.output.write(place, data) };
             }
         }
-        Ok(true)
+        group.rotate();
+        true
     }
 }

@@ -4,5 +4,6 @@
 pub mod bell;
 pub mod ring;
 pub mod steps;
+pub mod tree;
 
-use std::sync::atomic::{AtomicU32, fence};
+use std::sync::atomic::{AtomicU32, AtomicU64, fence};

@@ -2,11 +2,11 @@
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
-use super::{AtomicU32, fence};
+use super::{AtomicU32, AtomicU64, fence};
 
 #[derive(Default)]
 #[repr(C, align(128))]
-struct Cursor(AtomicU32);
+struct Cursor(AtomicU32, AtomicU64);
 
 #[derive(Default)]
 #[repr(C)]
@@ -22,10 +22,26 @@ impl Cursors {
         self.read.0.store(position, Relaxed);
     }
 
+    /// For the writer: where to write.
+    #[inline]
+    pub fn end(&self) -> u32 {
+        self.written.0.load(Relaxed)
+    }
+
+    /// Says how much of a message that takes another way has been read. The writer resets it before
+    /// it commits that message's place in the ring, and has the final count once that is freed.
+    pub fn report_read(&self, bytes: usize) {
+        self.read.1.store(bytes as u64, Relaxed);
+    }
+
+    pub fn reported_read(&self) -> usize {
+        self.read.1.load(Relaxed) as usize
+    }
+
     /// For the writer: where to write, and how many bytes are free.
     #[inline]
     pub fn space(&self, capacity: usize) -> (u32, usize) {
-        let written = self.written.0.load(Relaxed);
+        let written = self.end();
         (
             written,
             capacity - written.wrapping_sub(self.read.0.load(Acquire)) as usize,

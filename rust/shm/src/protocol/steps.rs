@@ -23,11 +23,17 @@ pub trait Board {
         self.flag(rank, step).load(Acquire) == step
     }
 
-    /// Publishes all that `rank` wrote before. Only a rank that finds the step complete wakes the
-    /// others; the fence makes sure that at least one does.
+    /// Publishes all that `rank` wrote before. It must [`announce`](Self::announce) that before it
+    /// sleeps or goes on, and may look for the others' flags meanwhile.
     #[inline]
     fn post(&self, rank: usize, step: u32) {
         self.flag(rank, step).store(step, Release);
+    }
+
+    /// Only a rank that finds the step complete wakes the others; the fence makes sure that at
+    /// least one does.
+    #[inline]
+    fn announce(&self, rank: usize, step: u32) {
         fence(SeqCst);
         let others = || (0..self.size()).filter(|&other| other != rank);
         if others().all(|other| self.has_posted(other, step)) {

@@ -21,6 +21,7 @@ use rustix::mm::{self, MapFlags, ProtFlags};
 
 use crate::protocol::bell::Bell;
 use crate::protocol::ring::Cursors;
+use crate::protocol::tree::{Gate, Node};
 use bulletin::BulletinRecord;
 use roster::FailureRecord;
 
@@ -53,6 +54,7 @@ pub struct Header {
     /// The rank that made it, and that sets `complete`.
     pub host: AtomicU32,
     pub failure: FailureRecord,
+    pub gate: Gate,
 }
 
 /// A step's flag with what it announces. Two cache lines, which CPUs fetch as a pair.
@@ -67,6 +69,8 @@ pub struct Flag {
 #[repr(C)]
 pub struct Member {
     pub flags: [Flag; 2],
+    /// Not this rank's more than any other's.
+    pub node: Node,
     /// Used in the world's segment only, so that one bell serves all of a process's groups.
     pub bell: Bell,
     pub state: AtomicU32,
@@ -146,14 +150,14 @@ fn allocate(file: &OwnedFd, range: Range<usize>) -> Result<(), Errno> {
 }
 
 impl Segment {
-    /// Makes the memory for `size` ranks. It is allocated now, so no later touch can fail; but the rings,
-    /// which are half of it and mostly stay unused, only by [`allocate_ring`](Self::allocate_ring).
+    /// Makes the memory for `size` ranks. Each part is allocated before its first touch, so that no
+    /// touch can fail. For areas and rings their writers do that, which puts them in their NUMA nodes.
     pub fn create(size: usize) -> Result<Self> {
         let layout = Layout::new(size);
         let make = || {
             let file = fs::memfd_create("alcoll", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
             fs::ftruncate(&file, layout.total as u64)?;
-            allocate(&file, 0..layout.rings)?;
+            allocate(&file, 0..layout.areas)?;
             fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
             Ok(file)
         };
@@ -261,6 +265,13 @@ impl Segment {
         self.at(self.layout.areas + index * AREA)
     }
 
+    /// Comes before `rank` joins.
+    pub fn allocate_areas(&self, rank: usize) -> Result<()> {
+        let start = self.layout.areas + 2 * rank * AREA;
+        let action = || format!("allocate {} MiB of shared memory", (2 * AREA) >> 20);
+        allocate(&self.file, start..start + 2 * AREA).map_err(|errno| refused(&action(), errno))
+    }
+
     /// Comes before the first write to a ring.
     pub fn allocate_ring(&self, from: usize, to: usize) -> Result<()> {
         let Layout { size, ring, .. } = self.layout;
@@ -295,6 +306,7 @@ impl Drop for Segment {
 }
 
 /// Visits the one or two runs of ring memory that hold `range` of a message from `position` on.
+#[inline(always)]
 pub fn for_each_run(
     ring: (*mut u8, usize),
     position: u32,
@@ -314,6 +326,19 @@ pub fn for_each_run(
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_rank_allocates_its_own_areas_and_nobody_elses() {
+        let segment = Segment::create(8).unwrap();
+        let allocated = || fs::fstat(segment.file()).unwrap().st_blocks as usize * 512;
+        // Where the system gives such files huge pages, allocations are rounded up to them.
+        assert!(allocated() <= 2 * AREA);
+        for rank in 0..8 {
+            segment.allocate_areas(rank).unwrap();
+            let wanted = 2 * AREA * (rank + 1);
+            assert!((wanted..=wanted + 2 * AREA).contains(&allocated()));
+        }
+    }
 
     #[test]
     fn no_rank_count_takes_more_than_4_5_mib_a_rank() {
