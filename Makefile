@@ -131,7 +131,7 @@ lint: .venv/.lint .venv/.test .venv/.ray $(if $(HAS_CONDA),.envs/actionlint/.rea
 # Also redraws the README's plot.
 bench: .venv/.plugins .venv/.test .venv/.frameworks .venv/.plot
 	$(BIN)/python benchmarks/compare.py --json target/bench.json
-	$(BIN)/python benchmarks/plot.py target/bench.json docs/allreduce.svg
+	$(BIN)/python benchmarks/plot.py target/bench.json docs/speed.svg
 
 # The sdist and the wheel with every plugin, audited. See docs/releasing.md.
 RELEASE := target/dist
