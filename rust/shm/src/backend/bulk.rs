@@ -6,13 +6,14 @@
 use std::sync::atomic::{Ordering::Relaxed, Ordering::SeqCst, fence};
 use std::time::Instant;
 
-use alcoll_core::{BEYOND_CACHE, Buffer, Result, STRIDE, Stores, lock, poll};
+use alcoll_core::{BEYOND_CACHE, Buffer, Error, Result, STRIDE, Stores, lock, poll};
 use smallvec::SmallVec;
 
 use super::Shm;
 use super::offer::{Offer, Outbound, Pattern, Route};
 use crate::cores::Fit;
 use crate::direct;
+use crate::group::Group;
 use crate::tuner::Tuner;
 
 /// Where the data of a rank goes, if any comes here.
@@ -28,6 +29,27 @@ pub struct Bulk<'a> {
     pub own: Option<(&'a Buffer, &'a Buffer)>,
     /// How much of that is done.
     pub copied: usize,
+}
+
+/// Tells readers that this rank's memory is no longer there for them, unless it is forgotten. The
+/// rank leaves too, but its caller may free scratch memory before that.
+pub struct Withdrawal<'a>(pub &'a Group);
+
+impl Withdrawal<'_> {
+    /// Passes on the end of a call, after which nobody reads unless it has failed midway.
+    pub fn unless_over(self, result: Result<()>) -> Result<()> {
+        if result.as_ref().err().is_none_or(Error::is_harmless) {
+            std::mem::forget(self);
+        }
+        result
+    }
+}
+
+impl Drop for Withdrawal<'_> {
+    fn drop(&mut self) {
+        (self.0.segment.member(self.0.rank).has_withdrawn).store(1, SeqCst);
+        fence(SeqCst);
+    }
 }
 
 impl Shm {
@@ -107,7 +129,7 @@ impl Bulk<'_> {
         Ok(())
     }
 
-    /// Tells whether the system allowed it.
+    /// Tells whether the system allowed it, and the data was still there.
     async fn read(&self, from: usize, head: usize, into: &Buffer) -> Result<bool> {
         let (group, pid) = (&self.shm.group, self.shm.pids[from]);
         for start in (head..into.len()).step_by(direct::PORTION) {
@@ -124,7 +146,7 @@ impl Bulk<'_> {
             fence(SeqCst);
             if group.segment.is_out(from) {
                 return Err(group.segment.trouble(group.rank));
-            } else if !allowed {
+            } else if !allowed || group.segment.member(from).has_withdrawn.load(SeqCst) != 0 {
                 return Ok(false);
             }
         }

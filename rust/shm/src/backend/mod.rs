@@ -24,6 +24,7 @@ use crate::rendezvous::Rendezvous;
 use crate::segment::Segment;
 use crate::segment::roster::State;
 use crate::tuner::Tuner;
+use bulk::Withdrawal;
 use mailbox::Mailbox;
 use offer::Pattern;
 
@@ -236,7 +237,10 @@ impl Backend for Shm {
         output: &'a Buffer,
         root: usize,
     ) -> Work<'a> {
-        Box::pin(self.spread(signature, input, output, root))
+        Box::pin(async move {
+            let withdrawal = Withdrawal(&self.group);
+            withdrawal.unless_over(self.spread(signature, input, output, root).await)
+        })
     }
 
     fn exchange<'a>(
@@ -246,7 +250,10 @@ impl Backend for Shm {
         sends: &'a Sends,
         receiver: &'a mut dyn Receiver,
     ) -> Work<'a> {
-        Box::pin(self.swap(signature, note, sends, receiver))
+        Box::pin(async move {
+            let withdrawal = Withdrawal(&self.group);
+            withdrawal.unless_over(self.swap(signature, note, sends, receiver).await)
+        })
     }
 
     fn split<'a>(&'a self, members: &'a [usize], serial: u64) -> Work<'a, Box<dyn Backend>> {

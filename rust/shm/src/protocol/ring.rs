@@ -34,6 +34,18 @@ impl Cursors {
         self.read.1.store(bytes as u64, Relaxed);
     }
 
+    /// For a writer that stops waiting for such a message to be read, before it lets go of it.
+    pub fn withdraw(&self) {
+        self.written.1.store(1, Relaxed);
+        fence(SeqCst);
+    }
+
+    /// For the reader: whether what it has just read may have been let go of.
+    pub fn is_withdrawn(&self) -> bool {
+        fence(SeqCst);
+        self.written.1.load(Relaxed) != 0
+    }
+
     pub fn reported_read(&self) -> usize {
         self.read.1.load(Relaxed) as usize
     }

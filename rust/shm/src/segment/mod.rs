@@ -74,6 +74,8 @@ pub struct Member {
     /// Used in the world's segment only, so that one bell serves all of a process's groups.
     pub bell: Bell,
     pub state: AtomicU32,
+    /// Set once the rank has given up on a call in which others may read its memory.
+    pub has_withdrawn: AtomicU32,
     /// The largest scope that the rank has let go of, or 0.
     pub let_go: AtomicU32,
 }

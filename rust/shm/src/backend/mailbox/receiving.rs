@@ -1,7 +1,7 @@
 //! The reading end of a ring.
 
 use std::ops::Range;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed, Ordering::SeqCst, fence};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed, Ordering::SeqCst};
 
 use alcoll_core::{BEYOND_CACHE, Block, Buffer, Envelope, Result, Stores, UNASKED_BYTES, lock};
 
@@ -120,16 +120,19 @@ impl Shm {
             && !channels.iter().any(|channel| channel.sending.load(Relaxed));
         let part = range.start..range.end.min(range.start + direct::PORTION);
         let of_piece = |index: usize| address + into.pieces()[index].offset;
+        let (cursors, ..) = segment.ring(from, self.group.rank);
+        let is_gone = || cursors.is_withdrawn() || segment.is_out(from);
         let is_read = !prefers_ring
-            && !segment.is_out(from)
+            && !is_gone()
             && direct::read(self.pids[from], into, part.clone(), of_piece);
-        // A sender that gives up says so before it lets go of its memory.
-        fence(SeqCst);
-        if segment.is_out(from) {
+        // The id of a sender that has died since may be another process's by now.
+        if part.end == range.end && from != self.group.rank {
+            segment.probe(from);
+        }
+        if is_gone() {
             return range.start;
         }
         let end = if is_read { part.end } else { part.start };
-        let (cursors, ..) = segment.ring(from, self.group.rank);
         cursors.report_read(end);
         if !is_read || end == range.end {
             channels[from].borrowed.store(0, Relaxed);

@@ -7,8 +7,17 @@ use alcoll_core::{Buffer, Envelope, Result};
 
 use super::{BURST, Claim, ENVELOPE, LENT, LOAN, Shm, Step};
 use crate::pacing::Pacing;
-use crate::protocol::steps::Board;
+use crate::protocol::{ring::Cursors, steps::Board};
 use crate::segment::for_each_run;
+
+/// Withdraws a loan, unless it is forgotten. A send can fail or be dropped while its rank stays in.
+struct Withdrawal<'a>(&'a Cursors);
+
+impl Drop for Withdrawal<'_> {
+    fn drop(&mut self) {
+        self.0.withdraw();
+    }
+}
 
 impl Shm {
     #[inline(always)]
@@ -135,6 +144,7 @@ impl Shm {
         loan[..ENVELOPE].copy_from_slice(&envelope.to_bytes());
         loan[ENVELOPE..].copy_from_slice(&data.pieces()[0].data.expose_provenance().to_ne_bytes());
         cursors.report_read(0);
+        let withdrawal = Withdrawal(cursors);
         self.stream(to, &loan, data, 0..0).await?;
         let (mut read, mut has_waited) = (0, false);
         self.persist(to, || {
@@ -153,5 +163,6 @@ impl Shm {
             })
         })
         .await
+        .inspect(|_| std::mem::forget(withdrawal))
     }
 }
