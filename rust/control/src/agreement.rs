@@ -7,106 +7,109 @@
 //! Where N is a power of two, ranks swap in pairs instead. With each host's ranks side by side, the
 //! first rounds then stay on the hosts, and acknowledgements ride on the replies.
 
-use alcoll_core::{CallSignature, Error, ErrorKind, Result, bail, poll};
-use smallvec::{SmallVec, smallvec};
+use alcoll_core::{CallSignature, Error, ErrorKind, PollContext, Result, bail, lock, poll};
 
-use crate::frame::{self, Garbled, Kind};
+use crate::frame::{self, Kind};
 use crate::member::Member;
 use crate::membership::{distances, partner};
+use crate::notes::{Gather, Notes};
+use crate::plane::State;
 
-/// The notes that are not empty, each behind its rank and its length, nearest rank first.
-#[derive(Default)]
-pub struct Notes(Vec<u8>);
+/// A few microseconds' worth of polls.
+const POLLS_AT_ONCE: usize = 32;
 
-/// A rank and a length.
-const HEAD: usize = 8;
-
-impl Notes {
-    /// The note that `write` appends, with room for those that are `expected` to join it.
-    pub fn of(rank: usize, expected: usize, write: impl FnOnce(&mut Vec<u8>)) -> Self {
-        let mut bytes = Vec::with_capacity(expected + 8 * HEAD);
-        bytes.extend([0; HEAD]);
-        write(&mut bytes);
-        let len = bytes.len() - HEAD;
-        let head = [rank as u32, len as u32].map(u32::to_le_bytes);
-        bytes[..HEAD].copy_from_slice(head.as_flattened());
-        bytes.truncate(if len == 0 { 0 } else { HEAD + len });
-        Self(bytes)
-    }
-
-    /// Takes the first note off `packed`.
-    fn next<'a>(packed: &mut &'a [u8]) -> Result<(usize, &'a [u8]), Garbled> {
-        let rank = u32::from_le_bytes(frame::take(packed)?) as usize;
-        let len = u32::from_le_bytes(frame::take(packed)?) as usize;
-        Ok((rank, packed.split_off(..len).ok_or(Garbled)?))
-    }
-
-    /// The first notes, for as long as their ranks are `wanted`.
-    fn prefix(&self, wanted: impl Fn(usize) -> bool) -> &[u8] {
-        let (mut rest, mut len) = (&self.0[..], 0);
-        while Self::next(&mut rest).is_ok_and(|(rank, _)| wanted(rank)) {
-            len = self.0.len() - rest.len();
+impl Gather {
+    fn send(&mut self, member: &Member, state: &mut State, distance: usize) -> Result<()> {
+        let (rank, size) = (member.rank, member.size());
+        // In the last round the receiver has the farther ones already.
+        let news = match size.is_power_of_two() {
+            true => &self.notes.0,
+            false => (self.notes).prefix(|of| (rank + size - of % size) % size < size - distance),
+        };
+        if news.len() > frame::LIMIT {
+            bail!(
+                Backend,
+                "the shapes of this call take more than {} MiB on all ranks together. Make several calls.",
+                frame::LIMIT >> 20
+            );
         }
-        &self.0[..len]
+        let ((group, links), to) = (state.group(member.id), partner(rank, distance, size));
+        Member::check_open(group)?;
+        let mark = (group.membership).send(links, to, Kind::Step, self.word, &[news]);
+        self.unsent
+            .extend((!links.is_past(mark)).then_some((to, mark)));
+        Ok(())
     }
 
-    pub fn by_rank(&self, size: usize) -> SmallVec<[&[u8]; 8]> {
-        let (mut notes, mut rest): (SmallVec<_>, _) = (smallvec![&[][..]; size], &self.0[..]);
-        while let Ok((rank, note)) = Self::next(&mut rest) {
-            notes
-                .get_mut(rank)
-                .into_iter()
-                .for_each(|place| *place = note);
+    /// Goes as far as it can, and tells whether that is the end.
+    #[inline]
+    fn advance(&mut self, member: &Member) -> Result<bool> {
+        let state = &mut *lock(&member.plane.state);
+        for (round, distance) in distances(member.size()).enumerate().skip(self.moves / 2) {
+            if self.moves == 2 * round {
+                self.send(member, state, distance)?;
+                self.moves += 1;
+            }
+            let step =
+                state.pump_until(|state| Ok(state.group(member.id).0.steps[round].pop_front()));
+            let Some((theirs, more)) = step? else {
+                return Ok(false);
+            };
+            self.word = if theirs == self.word { theirs } else { 0 };
+            self.notes.0.extend(more);
+            self.moves += 1;
         }
-        notes
+        let (group, links) = state.group(member.id);
+        let (membership, call) = (&group.membership, group.finished + 1);
+        // A rank that has given up on this call has left its frames behind.
+        membership.obstacle(call, false).map_or(Ok(()), Err)?;
+        // The peers must not depend on a poll that this rank may never make.
+        (self.unsent)
+            .retain(|&(to, mark)| !links.is_past(mark) && !membership.has_finished(to, call));
+        if !self.unsent.is_empty() {
+            state.pump()?;
+        }
+        Ok(self.unsent.is_empty())
     }
 }
 
 impl Member {
     /// Tells whether all ranks have passed this `word`, which must not be 0 for that.
-    pub async fn allgather(&self, mut word: u64, mut notes: Notes) -> Result<(bool, Notes)> {
-        let (rank, size) = (self.rank, self.size());
-        let mut unsent = Vec::new();
-        for (round, distance) in distances(size).enumerate() {
-            // In the last round the receiver has the farther ones already.
-            let news = notes.prefix(|of| {
-                size.is_power_of_two() || (rank + size - of % size) % size < size - distance
-            });
-            if news.len() > frame::LIMIT {
-                bail!(
-                    Backend,
-                    "the shapes of this call take more than {} MiB on all ranks together. Make several calls.",
-                    frame::LIMIT >> 20
-                );
-            }
-            self.with(|group, links| {
-                Self::check_open(group)?;
-                let to = partner(rank, distance, size);
-                let mark = group.membership.send(links, to, Kind::Step, word, &[news]);
-                unsent.extend((!links.is_past(mark)).then_some((to, mark)));
-                Ok::<_, Error>(())
-            })?;
-            let step = self.until(|state, _| Ok(state.group(self.id).0.steps[round].pop_front()));
-            let (theirs, more) = step.await?;
-            word = if theirs == word { word } else { 0 };
-            notes.0.extend(more);
-        }
-        // The peers must not depend on a poll that this rank may never make.
-        let flushed = poll::until(|cx| {
+    pub async fn allgather(&self, word: u64, notes: Notes) -> Result<(bool, Notes)> {
+        let begun = self.with(|group, _| group.ahead.take());
+        let mut gather = begun.unwrap_or_else(|| Ok(Gather::new(word, notes)))?;
+        let advance = |cx: &PollContext| {
             cx.poll_again_soon();
-            let outcome = self.with(|group, links| {
-                // A rank that has given up on this call has left its frames behind.
-                if let Some(error) = group.membership.obstacle(group.finished + 1, false) {
-                    return Some(Err(error));
-                }
-                unsent.retain(|&(to, mark)| {
-                    !links.is_past(mark) && !group.membership.has_finished(to, group.finished + 1)
-                });
-                unsent.is_empty().then_some(Ok(()))
-            });
-            outcome.or_else(|| self.pumped(|_| Ok(())).err().map(Err))
-        });
-        flushed.await.map(|()| (word != 0, notes))
+            let rounds = gather.moves / 2;
+            let ended = gather.advance(self);
+            if gather.moves / 2 > rounds {
+                cx.progress();
+            }
+            ended.map(|ended| ended.then_some(())).transpose()
+        };
+        poll::until(advance).await?;
+        Ok((gather.word != 0, gather.notes))
+    }
+
+    /// Runs [`agree`](Self::agree) and then `finish`, if that takes only a moment and goes well.
+    /// Otherwise `agree` must follow, and carries on from there.
+    #[inline]
+    pub fn agree_at_once(
+        &self,
+        fingerprint: u64,
+        own: Notes,
+        finish: impl FnOnce(&Notes) -> bool,
+    ) -> bool {
+        let mut gather = Gather::new(fingerprint, own);
+        let ended = (0..POLLS_AT_ONCE)
+            .map(|_| gather.advance(self))
+            .find(|ended| !matches!(ended, Ok(false)));
+        let is_done = matches!(ended, Some(Ok(true))) && gather.word != 0 && finish(&gather.notes);
+        if !is_done {
+            let begun = ended.unwrap_or(Ok(false)).map(|_| gather);
+            self.with(|group, _| group.ahead = Some(begun));
+        }
+        is_done
     }
 
     /// Compares the signatures. If they differ, every rank gets the same mismatch.

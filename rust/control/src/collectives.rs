@@ -53,6 +53,12 @@ pub trait Collectives: Connector {
     /// Copies `root`'s buffer into the others'. All are writable.
     fn broadcast<'a>(&'a self, buffer: &'a Buffer, root: usize) -> Work<'a>;
 
+    /// Tries that for a moment, on at most [`inline_limit`](Self::inline_limit) bytes, and tells
+    /// whether it has ended well. If not, `broadcast` follows and carries on from there.
+    fn broadcast_at_once(&self, _input: &Buffer, _output: &Buffer, _root: usize) -> bool {
+        false
+    }
+
     /// Moves data of known sizes between all ranks.
     fn exchange<'a>(&'a self, exchange: Exchange<'a>) -> Work<'a>;
 

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use alcoll_core::{Envelope, Error, lost, name_members};
+use alcoll_core::{Envelope, Error, Result, lost, name_members};
 
 use crate::bulletins::Board;
 use crate::closing::Closing;
@@ -11,6 +11,7 @@ use crate::collectives::Collectives;
 use crate::frame::{Garbled, Head, Kind};
 use crate::matcher::Matcher;
 use crate::membership::{Membership, distances, round_between};
+use crate::notes::Gather;
 use crate::transport::Links;
 
 pub struct Group {
@@ -25,6 +26,10 @@ pub struct Group {
     pub finished: u64,
     /// Collectives and transfers that are running, or were given up.
     pub unfinished: usize,
+    /// Whether the next collective has begun on the shortcut, and so is among those already.
+    pub has_begun: bool,
+    /// How far its agreement has come there.
+    pub ahead: Option<Result<Gather>>,
     /// What peers get if this rank leaves before they have heard why it rejected its call.
     pub rejection: Option<Error>,
     /// Whether a message has come after this rank left.
@@ -48,12 +53,27 @@ impl Group {
             board: Board::default(),
             finished: 0,
             unfinished: 0,
+            has_begun: false,
+            ahead: None,
             rejection: None,
             has_strays: false,
             data: None,
             is_closed: false,
             is_dropped: false,
         }
+    }
+
+    /// Counts a collective as running, and gives its number.
+    #[inline]
+    pub fn begin(&mut self) -> u64 {
+        self.unfinished += usize::from(!std::mem::take(&mut self.has_begun));
+        self.finished + 1
+    }
+
+    #[inline]
+    pub fn finish(&mut self) {
+        (self.unfinished, self.finished) = (self.unfinished - 1, self.finished + 1);
+        self.membership.forget_arrivals(self.finished);
     }
 
     /// Takes in a frame from this rank of the world.

@@ -6,9 +6,9 @@ use alcoll_core::reduce::Kernel;
 use alcoll_core::{Buffer, CallSignature, Op, Result, Sends};
 use smallvec::SmallVec;
 
-use crate::agreement::Notes;
 use crate::frame::Garbled;
 use crate::member::Member;
+use crate::notes::Notes;
 
 impl Member {
     /// Reduces all ranks' `inputs`, one after another. `output` gets the part from `start` on.
@@ -19,25 +19,9 @@ impl Member {
         (output, start): (&Buffer, usize),
         op: Op,
     ) -> Result<()> {
-        let len: usize = inputs.iter().map(Buffer::len).sum();
-        let own = Notes::of(self.rank, len * self.size(), |note| {
-            inputs.iter().for_each(|input| input.append_to(note))
-        });
-        let notes = self.agree(signature, own).await?;
-        let operands = notes.by_rank(self.size());
-        if let Some(rank) = operands.iter().position(|operand| operand.len() != len) {
-            return Garbled.by(rank);
-        }
-        for piece in output.pieces() {
-            let kernel = Kernel::new(piece.dtype, op).expect("core has checked the op");
-            let sources: SmallVec<[_; 8]> = (operands.iter())
-                .map(|operand| operand[start + piece.offset..][..piece.len].as_ptr())
-                .collect();
-            let count = piece.len / piece.dtype.size();
-            // SAFETY: each source was cut to the piece's length, and lies in memory of our own.
-            unsafe { kernel.fold(&sources, piece.data, std::ptr::null_mut(), count) };
-        }
-        Ok(())
+        let len = inputs.iter().map(Buffer::len).sum();
+        let notes = self.agree(signature, operands(self, inputs)).await?;
+        fold(&notes, self.size(), len, (output, start), op).or_else(|rank| Garbled.by(rank))
     }
 
     pub async fn broadcast_inline(
@@ -57,7 +41,39 @@ impl Member {
     }
 }
 
-fn fill(buffer: &Buffer, bytes: &[u8]) -> Result<(), Garbled> {
+/// This rank's note in a reduction.
+#[inline]
+pub fn operands(member: &Member, inputs: &[Buffer]) -> Notes {
+    let len: usize = inputs.iter().map(Buffer::len).sum();
+    Notes::of(member.rank, len * member.size(), |note| {
+        inputs.iter().for_each(|input| input.append_to(note))
+    })
+}
+
+/// Fails, with nothing written, with a rank whose note is not `len` bytes long.
+#[inline]
+pub fn fold(
+    notes: &Notes,
+    size: usize,
+    len: usize,
+    (output, start): (&Buffer, usize),
+    op: Op,
+) -> Result<(), usize> {
+    let operands = notes.by_rank(size);
+    (operands.iter().position(|operand| operand.len() != len)).map_or(Ok(()), Err)?;
+    for piece in output.pieces() {
+        let kernel = Kernel::new(piece.dtype, op).expect("core has checked the op");
+        let sources: SmallVec<[_; 8]> = (operands.iter())
+            .map(|operand| operand[start + piece.offset..][..piece.len].as_ptr())
+            .collect();
+        let count = piece.len >> piece.dtype.size().ilog2();
+        // SAFETY: each source was cut to the piece's length, and lies in memory of our own.
+        unsafe { kernel.fold(&sources, piece.data, std::ptr::null_mut(), count) };
+    }
+    Ok(())
+}
+
+pub fn fill(buffer: &Buffer, bytes: &[u8]) -> Result<(), Garbled> {
     let bytes = bytes.get(..buffer.len()).ok_or(Garbled)?;
     // SAFETY: the bytes have the buffer's length, and lie in memory of our own.
     unsafe { buffer.write(0..bytes.len(), bytes.as_ptr()) };

@@ -25,6 +25,7 @@ mod matcher;
 mod member;
 mod membership;
 mod messages;
+mod notes;
 mod plane;
 mod transport;
 

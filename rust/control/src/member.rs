@@ -97,21 +97,32 @@ impl Member {
 
     /// Runs the next collective, and ends it if a rank that it needs is gone.
     pub async fn collective<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
-        let call = self.with(|group, _| {
-            Self::check_open(group)?;
-            group.unfinished += 1;
-            Ok::<_, Error>(group.finished + 1)
-        })?;
+        let call = self.with(|group, _| Self::check_open(group).map(|()| group.begin()))?;
         let mut stall = Stall::default();
         let audit = |cx: &PollContext| self.pumped(|state| self.audit(state, cx, call, &mut stall));
         let result = poll::audited(pin!(work), audit).await;
         if result.as_ref().err().is_none_or(Error::is_harmless) {
-            self.with(|group, _| {
-                (group.unfinished, group.finished) = (group.unfinished - 1, call);
-                group.membership.forget_arrivals(call);
-            });
+            self.with(|group, _| group.finish());
         }
         result
+    }
+
+    /// The same for an `attempt` that tells whether it has ended well. If not,
+    /// [`collective`](Self::collective) must follow.
+    #[inline]
+    pub fn collective_at_once(&self, attempt: impl FnOnce() -> bool) -> bool {
+        if self
+            .with(|group, _| Self::check_open(group).map(|()| group.begin()))
+            .is_err()
+        {
+            return false;
+        }
+        let is_done = attempt();
+        self.with(|group, _| match is_done {
+            true => group.finish(),
+            false => group.has_begun = true,
+        });
+        is_done
     }
 
     /// Looks for the deaths of neighbours.

@@ -169,7 +169,7 @@ impl Connector for MpiStartup {
     ) -> Work<'a, Arc<dyn Collectives>> {
         Box::pin(async move {
             let (library, group, _) = self.adopt(&[], false).await?;
-            Ok(Mpi::on(library, group, rank, self.size))
+            Mpi::on(library, group, rank, self.size)
         })
     }
 }

@@ -8,23 +8,39 @@ use crate::{Buffer, Envelope, Kind, Op};
 #[allow(missing_docs)]
 pub trait Shortcut {
     /// Whether that moment may give the core away, so that the caller should hold no lock.
-    fn yields(&self) -> bool;
+    fn yields(&self) -> bool {
+        false
+    }
 
     fn barrier(&self, fingerprint: u64) -> bool;
 
     fn reduce(&self, fingerprint: u64, input: &Buffer, output: &Buffer, op: Op) -> bool;
 
-    fn reduce_scatter(&self, fingerprint: u64, inputs: &[Buffer], output: &Buffer, op: Op) -> bool;
-
     fn broadcast(&self, fingerprint: u64, input: &Buffer, output: &Buffer, root: usize) -> bool;
 
-    fn exchange(&self, fingerprint: u64, even: &EvenExchange<'_>) -> bool;
+    fn reduce_scatter(
+        &self,
+        _fingerprint: u64,
+        _inputs: &[Buffer],
+        _output: &Buffer,
+        _: Op,
+    ) -> bool {
+        false
+    }
+
+    fn exchange(&self, _fingerprint: u64, _: &EvenExchange<'_>) -> bool {
+        false
+    }
 
     /// Unlike a collective, this may run beside another send to that rank.
-    fn send(&self, to: usize, envelope: &Envelope, data: &Buffer) -> bool;
+    fn send(&self, _to: usize, _: &Envelope, _data: &Buffer) -> bool {
+        false
+    }
 
     /// Leaves a message that does not fit where it is. This too may run beside another.
-    fn receive(&self, from: usize, expected: &Envelope, into: &Buffer) -> bool;
+    fn receive(&self, _from: usize, _expected: &Envelope, _into: &Buffer) -> bool {
+        false
+    }
 }
 
 /// An exchange of one tensor, as it is if every sender has the same amount for every receiver.

@@ -3,6 +3,7 @@
 mod exchange;
 mod reduction;
 mod scheduled;
+mod small;
 
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
@@ -15,6 +16,7 @@ use alcoll_plugin::invoke;
 
 use crate::library::Library;
 use crate::request::{self, Request, test_all};
+use small::SmallBroadcast;
 
 /// What a reduction or a packed broadcast moves at a time. It keeps MPI's temporary buffers, and
 /// ours, small enough for malloc to reuse and for the cache to hold.
@@ -28,7 +30,7 @@ const INLINE: usize = 3968;
 
 /// MPI's tags. A user's own travels in the envelope.
 const BODIES: i32 = 1;
-/// The first of one for each lane.
+/// The first of one for each lane. Small broadcasts have the next.
 const EXCHANGES: i32 = 2;
 
 pub struct Mpi {
@@ -38,6 +40,7 @@ pub struct Mpi {
     size: usize,
     /// At most a window for each lane, kept between calls to spare its page faults.
     scratch: [Mutex<Option<Block>>; LANES],
+    small: Mutex<SmallBroadcast>,
     /// Whether a thread is making a communicator from this one. It outlives a wait that is given up.
     is_selecting: Arc<AtomicBool>,
 }
@@ -65,16 +68,17 @@ impl Mpi {
         group: Handle,
         rank: usize,
         size: usize,
-    ) -> Arc<dyn Collectives> {
+    ) -> Result<Arc<dyn Collectives>> {
         let (scratch, is_selecting) = Default::default();
-        Arc::new(Self {
+        Ok(Arc::new(Self {
             library,
             group,
             rank,
             size,
             scratch,
+            small: Mutex::new(SmallBroadcast::new()?),
             is_selecting,
-        })
+        }))
     }
 
     /// Waits for the operations of a collective.
@@ -132,7 +136,7 @@ impl Connector for Mpi {
                 }?;
                 Ok(group)
             });
-            Ok(Self::on(self.library, select.await?, rank, members.len()))
+            Self::on(self.library, select.await?, rank, members.len())
         })
     }
 }
@@ -165,7 +169,14 @@ impl Collectives for Mpi {
     }
 
     fn broadcast<'a>(&'a self, buffer: &'a Buffer, root: usize) -> Work<'a> {
-        Box::pin(self.broadcast_windows(buffer, root))
+        match buffer.len() {
+            1..=INLINE => Box::pin(self.broadcast_small(buffer, root)),
+            _ => Box::pin(self.broadcast_windows(buffer, root)),
+        }
+    }
+
+    fn broadcast_at_once(&self, input: &Buffer, output: &Buffer, root: usize) -> bool {
+        self.broadcast_small_at_once(input, output, root)
     }
 
     fn exchange<'a>(&'a self, exchange: Exchange<'a>) -> Work<'a> {

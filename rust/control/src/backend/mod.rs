@@ -1,18 +1,20 @@
 //! Joins a transport and a data backend into what core calls a backend.
 
+mod shortcut;
+
 use std::sync::Arc;
 
 use alcoll_core::{
     Backend, Buffer, CallSignature, Doorbell, Error, Messages, Op, Peers, PerRank, PollingDoorbell,
-    Properties, Receiver, Result, Sends, Startup, Work, bail, mix_text,
+    Properties, Receiver, Result, Sends, Shortcut, Startup, Work, bail, mix_text,
 };
 use smallvec::SmallVec;
 
-use crate::agreement::Notes;
 use crate::collectives::{Collectives, Connector, Exchange};
 use crate::inline::Offer;
 use crate::member::Member;
 use crate::messages::Messenger;
+use crate::notes::Notes;
 use crate::plane::{Plane, WORLD};
 use crate::transport::{Lingering, Monitor, Transport, TransportStartup};
 
@@ -136,7 +138,7 @@ impl Controlled {
 
     /// Whether that many bytes from each rank travel with the signatures.
     fn is_inline(&self, bytes: usize) -> bool {
-        (1..=self.inline_limit / (self.member().size() - 1).max(1)).contains(&bytes)
+        (1..=self.inline_limit).contains(&bytes.saturating_mul((self.member().size() - 1).max(1)))
     }
 
     /// A collective that is compared first, where that is asked for.
@@ -209,6 +211,10 @@ impl Backend for Controlled {
 
     fn peers(&self) -> &dyn Peers {
         self.member()
+    }
+
+    fn shortcut(&self) -> Option<&dyn Shortcut> {
+        Some(self)
     }
 
     fn messages(&self) -> &dyn Messages {
