@@ -9,7 +9,6 @@ use std::time::{Duration, Instant};
 use alcoll_core::{Error, ErrorKind, Interrupt, Process, Result, Stopwatch, bail, lock};
 use alcoll_tcp::{Key, refused};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
-use rustix::time::{ClockId, clock_gettime};
 
 use crate::door::Door;
 use crate::election::Link;
@@ -98,7 +97,13 @@ impl Agent {
     /// Whether this epoch is known to be over. It starts the agent if anyone is at the door.
     #[inline]
     pub fn is_over(&self, epoch: u64) -> bool {
-        let time = clock_gettime(ClockId::MonotonicCoarse);
+        // rustix would find the clock through the kernel's own table, and crash under valgrind.
+        // SAFETY: all zeroes are a valid time, which the call overwrites.
+        let time = unsafe {
+            let mut time = std::mem::zeroed();
+            libc::clock_gettime(libc::CLOCK_MONOTONIC_COARSE, &mut time);
+            time
+        };
         let millis = time.tv_sec as u64 * 1000 + time.tv_nsec as u64 / 1_000_000;
         if millis >= self.next_look.load(Relaxed) {
             self.look(millis);
