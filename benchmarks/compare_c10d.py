@@ -90,6 +90,7 @@ def _all_reduce(groups: dict[str, Any], nbytes: int, rounds: int) -> str:
 
 def _steps(groups: dict[str, Any], rounds: int) -> list[str]:
     import torch
+    from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
     from torch.distributed.device_mesh import DeviceMesh
     from torch.distributed.fsdp import fully_shard
 
@@ -105,9 +106,11 @@ def _steps(groups: dict[str, Any], rounds: int) -> list[str]:
         model: Any = torch.nn.Sequential(
             *(it for each in linears for it in (each, torch.nn.ReLU()))
         )
-        if wrapper == "DDP":
+        if wrapper.endswith("DDP"):
             model = torch.nn.parallel.DistributedDataParallel(model, process_group=group)
-        elif wrapper == "FSDP2":
+        if wrapper == "silent DDP":
+            model.register_comm_hook(None, noop_hook)
+        if wrapper == "FSDP2":
             mesh = DeviceMesh.from_group(group, "cpu")
             for module in (*linears, model):
                 fully_shard(module, mesh=mesh)
@@ -131,14 +134,14 @@ def _steps(groups: dict[str, Any], rounds: int) -> list[str]:
         for name, group in groups.items()
     }
     steps["optimizer"] = on("optimizer")
-    steps["alone"] = on("nothing")
+    steps["silent"] = on("silent DDP", groups["gloo"])
     if not all(torch.allclose(bias, biases[0], atol=1e-6) for bias in biases[:-1]):
         sys.exit("the contenders' weights differ after a step")
     times = _take_turns(steps, rounds)
     return [
         _row("DDP step", times["DDP alcoll"], times["DDP gloo"], 1.7),
         _row("DistributedOptimizer step, against DDP", times["optimizer"], times["DDP gloo"], 1.3),
-        _row("a step with no communication, against DDP", times["alone"], times["DDP gloo"], None),
+        _row("DDP step with no communication", times["silent"], times["DDP gloo"], None),
         _row("FSDP2 step", times["FSDP2 alcoll"], times["FSDP2 gloo"], None),
     ]
 

@@ -35,8 +35,8 @@ _SETTINGS = {
     "gloo": {"GLOO_SOCKET_IFNAME": "lo"},
 }
 
-# Where reading is denied. Open MPI would try it for every message.
-_WITHOUT_READS = {"openmpi": {"OMPI_MCA_smsc": "^cma"}}
+# Where reading is denied. Open MPI would try it for every message, and MPICH would abort.
+_WITHOUT_READS = {"openmpi": {"OMPI_MCA_smsc": "^cma"}, "mpich": {"MPIR_CVAR_CH4_CMA_ENABLE": "0"}}
 
 # For more ranks than cores.
 _YIELDING = {

@@ -13,7 +13,7 @@ const BUDGET: f32 = 0.01;
 /// The fewest and the most calls between two trials of a route.
 const INTERVALS: (f32, f32) = (32.0, 1024.0);
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 struct Record {
     /// The latest first.
     costs: [f32; TRIAL],
@@ -26,7 +26,7 @@ struct Record {
     was_leader: bool,
 }
 
-/// Routes are numbers. One that has not been timed costs nothing, and so is taken next.
+/// Routes are numbers. A call's cost may come after the next call's route has been chosen.
 pub struct Tuner {
     records: [Record; 3],
     trial: usize,
@@ -35,8 +35,14 @@ pub struct Tuner {
 impl Tuner {
     /// Calls that leave nothing in the caches are long, and fewer say enough.
     pub fn new(is_beyond_cache: bool) -> Self {
+        let untried = Record {
+            costs: [f32::INFINITY; TRIAL],
+            age: usize::MAX,
+            run: 0,
+            was_leader: false,
+        };
         Self {
-            records: Default::default(),
+            records: [untried; 3],
             trial: if is_beyond_cache { 2 } else { TRIAL },
         }
     }
@@ -47,7 +53,20 @@ impl Tuner {
     }
 
     /// One of the first `routes`.
-    pub fn choose(&self, routes: usize) -> usize {
+    pub fn choose(&mut self, routes: usize) -> usize {
+        let route = self.next(routes);
+        for (each, record) in self.records.iter_mut().enumerate() {
+            if each == route {
+                (record.age, record.run) = (0, record.run + 1);
+                record.was_leader = record.run > self.trial;
+            } else {
+                (record.age, record.run) = (record.age.saturating_add(1), 0);
+            }
+        }
+        route
+    }
+
+    fn next(&self, routes: usize) -> usize {
         let fastest = (0..routes).min_by(|&a, &b| self.cost(a).total_cmp(&self.cost(b)));
         let fastest = fastest.expect("there is a route");
         let is_on_trial = |&route: &usize| (1..self.trial).contains(&self.records[route].run);
@@ -56,7 +75,11 @@ impl Tuner {
                 age, was_leader, ..
             } = self.records[route];
             let excess = self.cost(route) / self.cost(fastest) - 1.0;
-            let interval = (self.trial as f32 * excess / BUDGET).clamp(INTERVALS.0, INTERVALS.1);
+            // Not a number while no route has been timed, which `max` drops.
+            #[allow(clippy::manual_clamp)]
+            let interval = (self.trial as f32 * excess / BUDGET)
+                .max(INTERVALS.0)
+                .min(INTERVALS.1);
             age as f32 >= interval || (was_leader && age >= 2 * self.trial)
         };
         ((0..routes).find(is_on_trial))
@@ -66,15 +89,9 @@ impl Tuner {
 
     /// `cost` is above zero, in any unit.
     pub fn record(&mut self, route: usize, cost: f32) {
-        for (each, record) in self.records.iter_mut().enumerate() {
-            if each == route {
-                record.costs.rotate_right(1);
-                (record.costs[0], record.age, record.run) = (cost, 0, record.run + 1);
-                record.was_leader = record.run > self.trial;
-            } else {
-                (record.age, record.run) = (record.age + 1, 0);
-            }
-        }
+        let costs = &mut self.records[route].costs;
+        costs.rotate_right(1);
+        costs[0] = cost;
     }
 }
 

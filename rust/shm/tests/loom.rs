@@ -188,6 +188,21 @@ fn the_lender_has_the_final_count_once_its_place_is_freed() {
 }
 
 #[test]
+fn a_reader_that_has_seen_a_write_after_the_withdrawal_sees_that_too() {
+    check(3, || {
+        let shared = Arc::new(<(Cursors, AtomicU32)>::default());
+        let theirs = shared.clone();
+        let lender = thread::spawn(move || {
+            theirs.0.withdraw();
+            theirs.1.store(7, Relaxed);
+        });
+        let read = shared.1.load(Relaxed);
+        assert!(shared.0.is_withdrawn() || read == 0);
+        lender.join().unwrap();
+    });
+}
+
+#[test]
 fn a_ring_delivers_in_order_across_the_wrap() {
     const CAPACITY: usize = 2;
     check(3, || {

@@ -1,10 +1,12 @@
-//! Small blocking calls on single dense NumPy arrays, and barriers. They get a [`Plan`], which would
-//! cost a third of their time, only if a peer is late. Whatever is amiss is left for the long way
+//! Blocking calls on single dense NumPy arrays, and barriers. A small one gets a [`Plan`], which would
+//! cost a third of its time, only if a peer is late. Whatever is amiss is left for the long way
 //! to name, so nothing is declined once a call has been attempted.
 
 use std::sync::Arc;
 
-use alcoll_core::{Attempt, Call, Communicator, Kind, Outcome, Prepared, Tensors, Turn};
+use alcoll_core::{
+    Attempt, Call, Communicator, Kind, Outcome, Prepared, Tensors, Turn, prefer_huge_pages,
+};
 use pyo3::prelude::*;
 
 use super::{SMALL, attempt, finish};
@@ -40,7 +42,7 @@ pub fn call<'py>(
             if signature.sends() {
                 let send = send.insert(Call::unboxed(arguments.plain_kind(SEND, size)?));
                 put(&mut send.inputs, x.as_deref()?, false)?;
-                if send.reads_from(&call) {
+                if send.reads_from(&call) || send.bytes().max(call.bytes()) > SMALL {
                     return None;
                 }
             }
@@ -70,8 +72,9 @@ pub fn call<'py>(
                 None => {
                     let input = &call.inputs[0];
                     let shape = kind.result_shape(input, rank, size);
-                    let (result, output) =
-                        numpy::empty(&numpy::dtype(x)?, &shape, input.bytes()).ok()?;
+                    let bytes = shape.first().unwrap_or(&1) * input.row_bytes();
+                    let (result, output) = numpy::empty(&numpy::dtype(x)?, &shape, bytes).ok()?;
+                    prefer_huge_pages(output.data(), output.bytes());
                     call.outputs.push(output);
                     Some(result)
                 }
@@ -87,7 +90,11 @@ pub fn call<'py>(
         // A message has taken no turn yet.
         return None;
     }
-    Some(match (attempt(py, communicator, &call), result) {
+    let attempted = match call.bytes() {
+        ..=SMALL => attempt(py, communicator, &call),
+        _ => Attempt::Pending(Turn::default()),
+    };
+    Some(match (attempted, result) {
         (Attempt::Done(_), Some(result)) => {
             orphans::reap(py);
             Ok(result)
@@ -99,8 +106,7 @@ pub fn call<'py>(
 
 #[inline(always)]
 fn put(tensors: &mut Tensors, array: &Bound<'_, PyAny>, writes: bool) -> Option<()> {
-    numpy::known(array)?.put_plain(array, writes, tensors)?;
-    (tensors[0].bytes() <= SMALL).then_some(())
+    numpy::known(array)?.put_plain(array, writes, tensors)
 }
 
 #[inline(always)]
@@ -125,6 +131,7 @@ fn resume<'py>(
     result: Option<Bound<'py, PyAny>>,
 ) -> Given<'py> {
     let plan = Plan::for_array(arguments.get_or_none(Param::X), result, call.writes_given);
+    let is_small = call.bytes() <= SMALL;
     let task = communicator.resume(Prepared::plain(Box::new(call)), turn);
-    finish(arguments.py, task, None, plan, true)
+    finish(arguments.py, task, None, plan, is_small)
 }

@@ -1,7 +1,7 @@
 //! The way of a call from Python to core and back, in the order in which it goes:
 //!
 //! 1. [`enter`] gets the [`Arguments`] of a function of the `table`, and finds the communicator.
-//! 2. [`lone`] takes small calls on single NumPy arrays. All others go on.
+//! 2. [`lone`] takes blocking calls on single NumPy arrays. All others go on.
 //! 3. [`describe`] makes core's `Call`, with a [`Plan`] that takes in the tensors. It may answer
 //!    that a framework's module is to make the call instead.
 //! 4. [`submit`] gives the call its turn, on the host or on a device.

@@ -1,8 +1,9 @@
 //! The steps after the first, for data that is too large to ride along with it.
 //!
 //! All senders take the route that the lowest of them has proposed, since one route after another
-//! would be slower than either. That rank also times the call.
+//! would be slower than either. That rank learns from the time of the slowest.
 
+use std::collections::BTreeMap;
 use std::sync::atomic::{Ordering::Relaxed, Ordering::SeqCst, fence};
 use std::time::Instant;
 
@@ -15,6 +16,8 @@ use crate::cores::Fit;
 use crate::direct;
 use crate::group::Group;
 use crate::tuner::Tuner;
+
+const ROUNDS_PER_POLL: usize = 4;
 
 /// Where the data of a rank goes, if any comes here.
 pub type Inbound<'a> = &'a (dyn Fn(usize) -> Option<&'a Buffer> + Sync);
@@ -29,6 +32,22 @@ pub struct Bulk<'a> {
     pub own: Option<(&'a Buffer, &'a Buffer)>,
     /// How much of that is done.
     pub copied: usize,
+}
+
+#[derive(Default)]
+pub struct Tuners {
+    /// By the logarithm of the size.
+    all: BTreeMap<(Pattern, u32), Tuner>,
+    followed: Option<(Pattern, Offer)>,
+}
+
+impl Tuners {
+    fn of(&mut self, pattern: Pattern, longest: usize) -> &mut Tuner {
+        let new = || Tuner::new(longest >= BEYOND_CACHE);
+        self.all
+            .entry((pattern, longest.ilog2()))
+            .or_insert_with(new)
+    }
 }
 
 /// Tells readers that this rank's memory is no longer there for them, unless it is forgotten. The
@@ -53,18 +72,23 @@ impl Drop for Withdrawal<'_> {
 }
 
 impl Shm {
-    fn tune<T>(&self, pattern: Pattern, longest: usize, use_it: impl FnOnce(&mut Tuner) -> T) -> T {
-        let (key, new) = ((pattern, longest.ilog2()), || {
-            Tuner::new(longest >= BEYOND_CACHE)
-        });
-        use_it(lock(&self.tuners).entry(key).or_insert_with(new))
+    /// Records this rank's last proposal, if that was followed. The first step of a later call has
+    /// shown that all ranks are through with it.
+    fn learn(&self, followed: Option<(Pattern, Offer)>) {
+        let mut tuners = lock(&self.tuners);
+        if let Some((pattern, offer)) = std::mem::replace(&mut tuners.followed, followed) {
+            let spent = |rank| self.group.segment.member(rank).spent.0.load(Relaxed);
+            let slowest = (0..self.group.size).map(spent).fold(1, u64::max);
+            let cost = slowest as f32 / offer.longest as f32;
+            (tuners.of(pattern, offer.longest)).record(offer.route.0.into(), cost);
+        }
     }
 
     /// The route for lanes of up to `longest` bytes.
     pub(super) fn propose(&self, pattern: Pattern, longest: usize, is_readable: bool) -> Route {
         if self.group.fit == Fit::Roomy {
             let routes = 2 + usize::from(is_readable);
-            return Route(self.tune(pattern, longest, |tuner| tuner.choose(routes)) as u8);
+            return Route(lock(&self.tuners).of(pattern, longest).choose(routes) as u8);
         }
         // Times would be mostly the scheduler's. Few steps matter most, until a chunk that stays in
         // the cache spares every receiver the way to memory.
@@ -77,9 +101,10 @@ impl Shm {
 }
 
 impl Bulk<'_> {
-    /// `started` is for the rank that times the call.
-    pub async fn run(mut self, started: Option<Instant>) -> Result<()> {
-        let (shm, (_, proposal)) = (self.shm, self.offers[0]);
+    pub async fn run(mut self, started: Instant) -> Result<()> {
+        let (shm, (first, proposal)) = (self.shm, self.offers[0]);
+        let is_followed = first == shm.group.rank && shm.group.fit == Fit::Roomy;
+        shm.learn(is_followed.then_some((self.outbound.pattern, proposal)));
         // So that receivers do not all pick on one sender.
         let earlier = (self.offers).partition_point(|(from, _)| *from <= shm.group.rank);
         self.offers.rotate_left(earlier);
@@ -88,11 +113,8 @@ impl Bulk<'_> {
         }
         self.stage_chunks(proposal.route.stores()).await?;
         self.copy_own().await;
-        if let Some(started) = started.filter(|_| shm.group.fit == Fit::Roomy) {
-            let cost = (started.elapsed().as_nanos() + 1) as f32 / proposal.longest as f32;
-            let record = |tuner: &mut Tuner| tuner.record(proposal.route.0.into(), cost);
-            shm.tune(self.outbound.pattern, proposal.longest, record);
-        }
+        let spent = &shm.group.segment.member(shm.group.rank).spent;
+        spent.0.store(started.elapsed().as_nanos() as u64, Relaxed);
         Ok(())
     }
 
@@ -199,7 +221,10 @@ impl Bulk<'_> {
                 }
             }
             group.rotate();
-            poll::pause().await;
+            // A round has at most a chunk from each sender.
+            if (round + 1) % ROUNDS_PER_POLL == 0 || self.offers.len() > ROUNDS_PER_POLL {
+                poll::pause().await;
+            }
         }
         Ok(())
     }

@@ -7,7 +7,6 @@ mod offer;
 mod reduction;
 mod shortcut;
 
-use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 
@@ -23,10 +22,8 @@ use crate::pacing::Pacing;
 use crate::rendezvous::Rendezvous;
 use crate::segment::Segment;
 use crate::segment::roster::State;
-use crate::tuner::Tuner;
-use bulk::Withdrawal;
+use bulk::{Tuners, Withdrawal};
 use mailbox::Mailbox;
-use offer::Pattern;
 
 pub(crate) struct Shm {
     pub group: Group,
@@ -34,8 +31,8 @@ pub(crate) struct Shm {
     pub pids: Vec<i32>,
     /// For eager data.
     pacing: Mutex<Pacing>,
-    /// For the rest, by the logarithm of its size.
-    tuners: Mutex<BTreeMap<(Pattern, u32), Tuner>>,
+    /// For the rest.
+    tuners: Mutex<Tuners>,
     /// Whether ranks may read each other's memory.
     pub direct: AtomicBool,
 }

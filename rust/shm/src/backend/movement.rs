@@ -130,17 +130,14 @@ impl Shm {
         let group = &self.group;
         let offers = senders.clone().map(|from| (from, Offer::of(group, from).0));
         let offers: SmallVec<_> = offers.filter(|(_, it)| it.route != Route::EAGER).collect();
-        let is_timed = offers
-            .first()
-            .is_some_and(|(first, _)| *first == group.rank);
-        let started = is_timed.then(|| Instant::now() - spent);
+        let started = (!offers.is_empty()).then(|| Instant::now() - spent);
         for (from, into) in senders.filter_map(|from| Some((from, inbound(from)?))) {
             let head = Offer::of(group, from).0.head(group).min(into.len());
             let data = &Offer::slot(group, from)[..head];
             // SAFETY: `data` is shared memory of the range's length.
             unsafe { into.write(0..head, data.as_ptr()) };
         }
-        if !offers.is_empty() {
+        if let Some(started) = started {
             let bulk = Bulk {
                 shm: self,
                 offers,

@@ -66,6 +66,10 @@ pub struct Flag {
     pub inline: UnsafeCell<[u8; INLINE]>,
 }
 
+/// The nanoseconds that a rank's last large call took, without its wait for the others to make it.
+#[repr(C, align(128))]
+pub struct Spent(pub AtomicU64);
+
 #[repr(C)]
 pub struct Member {
     pub flags: [Flag; 2],
@@ -73,6 +77,7 @@ pub struct Member {
     pub node: Node,
     /// Used in the world's segment only, so that one bell serves all of a process's groups.
     pub bell: Bell,
+    pub spent: Spent,
     pub state: AtomicU32,
     /// Set once the rank has given up on a call in which others may read its memory.
     pub has_withdrawn: AtomicU32,
