@@ -30,6 +30,28 @@ def test_results_without_the_check(mpiexec, mpi):
     mpiexec.check(mpi, code, ALCOLL_CHECK="off")
 
 
+def test_small_broadcasts_without_the_check(mpiexec):
+    code = """
+        import time, alcoll, numpy as np
+        for turn in range(100):
+            time.sleep(0.001 * (turn % 7 == rank))
+            count, root = [1, 5, 992][turn % 3], turn % 5
+            x = np.full(count, 10 * turn + rank, np.int32)
+            assert alcoll.broadcast(x, root).tolist() == [10 * turn + root] * count
+        for count in (1, 3):
+            with alcoll.world().dup() as comm:
+                x = np.full(count if rank == 3 else 2, rank)
+                if rank == 3:
+                    with raises(alcoll.MismatchError, "16 bytes on its root"):
+                        comm.broadcast_(x)
+                    assert x.tolist() == [3] * count
+                else:
+                    assert comm.broadcast_(x).tolist() == [0, 0]
+                alcoll.barrier()
+    """
+    mpiexec.check("openmpi", code, 5, ALCOLL_CHECK="off")
+
+
 def test_ranks_that_differ_in_the_check_are_refused(mpiexec):
     code = """
         os.environ["ALCOLL_CHECK"] = ["on", "off"][rank]

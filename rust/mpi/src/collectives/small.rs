@@ -1,13 +1,16 @@
 //! A small broadcast, down a binomial tree of MPI's messages. `MPI_Ibcast` would take longer to
 //! build its schedule than these take to arrive.
 
-use alcoll_core::{Block, Buffer, Result, lock, poll};
+use alcoll_core::{Block, Buffer, Result, bail, lock, poll};
 
 use super::{EXCHANGES, INLINE, LANES, Mpi};
 use crate::request::{self, Request};
 use alcoll_plugin::abi;
 
 const TAG: i32 = EXCHANGES + LANES as i32;
+
+/// A message starts with the length of its data, or a short one would leave an earlier one's end.
+const HEAD: usize = size_of::<u32>();
 
 /// A few microseconds' worth of tests.
 const TESTS_AT_ONCE: usize = 32;
@@ -25,14 +28,20 @@ impl SmallBroadcast {
     pub fn new() -> Result<Self> {
         Ok(Self {
             request: None,
-            block: Block::new(INLINE)?,
+            block: Block::new(HEAD + INLINE)?,
             distance: None,
         })
     }
 
     fn message(&mut self, mpi: &Mpi, kind: i32, peer: usize, len: usize) -> Result<()> {
-        assert!(len <= self.block.size());
-        let transfer = request::bytes(kind, (peer % mpi.size) as i32, TAG, self.block.data(), len);
+        assert!(len <= INLINE);
+        let transfer = request::bytes(
+            kind,
+            (peer % mpi.size) as i32,
+            TAG,
+            self.block.data(),
+            HEAD + len,
+        );
         // SAFETY: the block has that size, and is dropped after the request.
         self.request = Some(unsafe { Request::begin(mpi.library, mpi.group, &transfer) }?);
         Ok(())
@@ -45,13 +54,16 @@ impl SmallBroadcast {
         let mut distance = match self.distance.take() {
             Some(distance) => distance?,
             None if place == 0 => {
-                // SAFETY: the range is cut to the block's size.
-                unsafe { input.read(0..len.min(self.block.size()), self.block.data()) };
+                // SAFETY: the block is aligned, and the range is cut to its size.
+                unsafe {
+                    self.block.data().cast::<u32>().write(len as u32);
+                    input.read(0..len.min(INLINE), self.block.data().add(HEAD));
+                }
                 mpi.size.next_power_of_two()
             }
             None => {
                 let distance = 1 << place.trailing_zeros();
-                self.message(mpi, abi::RECEIVE, mpi.rank + mpi.size - distance, len)?;
+                self.message(mpi, abi::RECEIVE, mpi.rank + mpi.size - distance, INLINE)?;
                 distance
             }
         };
@@ -63,6 +75,15 @@ impl SmallBroadcast {
                 return Ok(false);
             }
             (self.request, distance) = (None, distance / 2);
+            // SAFETY: the block is aligned, has its message, and MPI is done with it.
+            let sent = unsafe { self.block.data().cast::<u32>().read() } as usize;
+            if sent != len {
+                bail!(
+                    Mismatch,
+                    "a broadcast has {sent} bytes on its root, and {len} on rank {}. With ALCOLL_CHECK=off this ends the communicator. Pass the same dtype and shape on every rank.",
+                    mpi.rank
+                );
+            }
             if distance > 0 && place + distance < mpi.size {
                 self.message(mpi, abi::SEND, mpi.rank + distance, len)?;
             }
@@ -72,7 +93,7 @@ impl SmallBroadcast {
 
     fn deliver(&self, output: &Buffer) {
         // SAFETY: the range is cut to the block's size, and the broadcast has filled it.
-        unsafe { output.write(0..output.len().min(self.block.size()), self.block.data()) };
+        unsafe { output.write(0..output.len().min(INLINE), self.block.data().add(HEAD)) };
     }
 }
 
