@@ -5,7 +5,7 @@ use alcoll_graph::portable_algorithms;
 use pyo3::exceptions::{PyOverflowError, PyTypeError, PyValueError};
 use pyo3::ffi;
 use pyo3::prelude::*;
-use pyo3::types::{IntoPyDict, PyDict, PyInt, PyList, PyString, PyTuple};
+use pyo3::types::{IntoPyDict, PyDict, PyList, PyString, PyTuple};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Param {
@@ -255,36 +255,6 @@ impl<'a, 'py> Arguments<'a, 'py> {
             _ => (),
         }
         Ok(kind)
-    }
-
-    /// [`kind`](Self::kind) for the arguments that most calls have, with no Python code run and no
-    /// error made.
-    #[inline(always)]
-    pub fn plain_kind(&self, mut kind: Kind, size: usize) -> Option<Kind> {
-        use Kind::*;
-        let number = |param: Param, default, limit: u64| {
-            let Some(value) = self.values[param as usize] else {
-                return default;
-            };
-            let number = value.cast_exact::<PyInt>().ok()?.extract::<i64>().ok()? as u64;
-            (number < limit).then_some(number)
-        };
-        let rank = |param, default| number(param, default, size as u64).map(|it| it as usize);
-        let tag = || number(Param::Tag, Some(0), TAG_LIMIT);
-        if let Allreduce { op } | Reduce { op, .. } | ReduceScatter { op } = &mut kind
-            && self.values[Param::Op as usize].is_some()
-        {
-            *op = self.op().ok()?;
-        }
-        match &mut kind {
-            Broadcast { root } | Reduce { root, .. } | Gather { root } | Scatter { root } => {
-                *root = rank(Param::Root, Some(0))?
-            }
-            Send { to, tag: own } => (*to, *own) = (rank(Param::Dst, None)?, tag()?),
-            Recv { from, tag: own } => (*from, *own) = (rank(Param::Src, None)?, tag()?),
-            _ => (),
-        }
-        Some(kind)
     }
 
     #[inline]

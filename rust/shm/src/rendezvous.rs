@@ -192,8 +192,7 @@ impl Rendezvous {
                 segment.size()
             )
         } else if let Err(error) = segment.allocate_areas(self.rank) {
-            segment.report(self.rank, &error);
-            return Err(error);
+            return Err(self.refuse(&segment, error));
         } else if !segment.join(self.rank) {
             format!("two processes claim to be {rank}.")
         } else {
@@ -205,10 +204,15 @@ impl Rendezvous {
         // Nobody can tell which processes belong together, so none may go on.
         let remedy = "Give each process its own RANK and the same WORLD_SIZE, and each job its own MASTER_PORT.";
         let error = Error::new(ErrorKind::Backend, format!("{problem} {remedy}"));
+        Err(self.refuse(&segment, error))
+    }
+
+    /// Tells the other ranks why this one does not join, unless they are complete without it.
+    fn refuse(&self, segment: &Segment, error: Error) -> Error {
         if segment.header().complete.load(SeqCst) == 0 {
             segment.report(self.rank, &error);
         }
-        Err(error)
+        error
     }
 }
 

@@ -28,7 +28,7 @@ pub fn call<'py>(
         return None;
     }
     let (x, out) = (arguments.get(Param::X), arguments.get(Param::Out));
-    let mut call = Call::unboxed(arguments.plain_kind(signature.kind, size)?);
+    let mut call = Call::unboxed(arguments.kind(signature.kind, size).ok()?);
     let mut send = None;
     // Absent if the exchange is to make it.
     let result = match call.kind {
@@ -40,7 +40,7 @@ pub fn call<'py>(
         Kind::Recv { .. } => {
             let result = write(&mut call, out.as_deref()?)?;
             if signature.sends() {
-                let send = send.insert(Call::unboxed(arguments.plain_kind(SEND, size)?));
+                let send = send.insert(Call::unboxed(arguments.kind(SEND, size).ok()?));
                 put(&mut send.inputs, x.as_deref()?, false)?;
                 if send.reads_from(&call) || send.bytes().max(call.bytes()) > SMALL {
                     return None;
