@@ -80,6 +80,6 @@ def test_command(command, tmp_path):
         case ["pip", "install" | "wheel", *arguments]:
             install(settings, arguments)
         case ["conda", "install", "-c", "conda-forge", *packages]:
-            assert all(package in (ROOT / "Makefile").read_text() for package in packages)
+            assert all(package in (ROOT / "make/oneapi.mk").read_text() for package in packages)
         case _:
             pytest.fail("Teach this test the new command.")
