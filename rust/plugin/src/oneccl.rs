@@ -1,8 +1,25 @@
 //! What oneCCL needs on host and on device memory alike.
 
-use alcoll_core::lock;
+use alcoll_core::{Result, bail, lock};
 
-use crate::state::STATE;
+use crate::{plugin::Plugin, state::STATE};
+
+/// Refuses a oneCCL that the plugin cannot run on. Any other library's plugin passes.
+pub(crate) fn check_release(plugin: &Plugin) -> Result<()> {
+    if plugin.name != "oneccl" {
+        return Ok(());
+    }
+    // Releases of different years share a file name, but not their C++ types.
+    let found = plugin.versions()?;
+    let (year, text) = (found.built / 10000, found.text);
+    if year != found.running / 10000 {
+        bail!(
+            Backend,
+            "this process has {text}, and alcoll was built for oneCCL {year}. Reinstall alcoll in this environment."
+        );
+    }
+    Ok(())
+}
 
 /// This rank's place, as far as oneCCL wants to know it before it starts.
 #[derive(Clone, Copy)]

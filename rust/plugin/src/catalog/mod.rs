@@ -104,17 +104,7 @@ impl Catalog {
             needed.iter().for_each(|soname| self.prefer_wheel(soname));
         }
         let mut plugin = Plugin::open(name, &self.folder.join(file))?;
-        if name == "oneccl" {
-            // Releases of different years share a file name, but not their C++ types.
-            let found = plugin.versions()?;
-            let (year, text) = (found.built / 10000, found.text);
-            if year != found.running / 10000 {
-                bail!(
-                    Backend,
-                    "this process has {text}, and alcoll was built for oneCCL {year}. Reinstall alcoll in this environment."
-                );
-            }
-        }
+        crate::oneccl::check_release(&plugin)?;
         let loaded_as = |soname: &&str| dynamic::find_loaded(soname);
         plugin.libraries = mpi.map_or_else(
             || needed.iter().filter_map(loaded_as).collect(),
