@@ -2,17 +2,42 @@
 
 import os
 import shutil
+import sys
 import tempfile
 from collections.abc import Callable, Mapping
+from importlib.machinery import PathFinder
+from importlib.util import module_from_spec
 from pathlib import Path
 from typing import Any
 
-import maturin
 from alcoll_requirements import missing_tools
+
+__all__ = [
+    "build_editable",
+    "build_sdist",
+    "build_wheel",
+    "get_requires_for_build_editable",
+    "get_requires_for_build_sdist",
+    "get_requires_for_build_wheel",
+    "prepare_metadata_for_build_editable",
+    "prepare_metadata_for_build_wheel",
+]
 
 Settings = Mapping[str, Any] | None
 
-os.environ["MATURIN_NO_MISSING_BUILD_BACKEND_WARNING"] = "1"
+
+def _installed_maturin() -> Any:
+    """`import maturin` would find the file of that name beside this one."""
+    here = Path(__file__).resolve().parent
+    spec = PathFinder.find_spec("maturin", [p for p in sys.path if Path(p).resolve() != here])
+    if spec is None or spec.loader is None:
+        raise SystemExit("Without build isolation, install maturin first: pip install maturin")
+    module = module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+maturin = _installed_maturin()
 
 build_sdist = maturin.build_sdist
 get_requires_for_build_sdist = maturin.get_requires_for_build_sdist

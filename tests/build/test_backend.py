@@ -2,7 +2,9 @@
 
 import importlib.util
 import json
+import os
 import shutil
+import subprocess
 import sys
 import tomllib
 from pathlib import Path
@@ -22,8 +24,8 @@ NCCL = {12: GROUPS["nccl-cu12"], 13: GROUPS["nccl"]}
 HOOK = """
 import json, sys
 sys.path.insert(0, "build_support/pep517")
-import alcoll_backend
-print(json.dumps(alcoll_backend.get_requires_for_build_wheel(json.loads(sys.argv[1]))))
+import maturin
+print(json.dumps(maturin.get_requires_for_build_wheel(json.loads(sys.argv[1]))))
 """
 
 
@@ -139,3 +141,18 @@ def test_cmake_where_oneapi_needs_it(tmp_path):
     env["PATH"] = f"{tmp_path}:{env['PATH']}"
     assert requirements(env) == GROUPS["cmake"]
     assert requirements(env | {"ALCOLL_ONECCL": "off"}) == []
+
+
+def test_maturin_takes_the_backend_for_its_own(tmp_path):
+    env = {name: value for name, value in os.environ.items() if "MATURIN" not in name}
+    maturin = Path(sys.executable).with_name("maturin")
+    command = [maturin, "pep517", "write-dist-info", "--metadata-directory", tmp_path]
+    command += ["--interpreter", sys.executable]
+    printed = subprocess.check_output(command, cwd=ROOT, env=env, stderr=subprocess.STDOUT)
+    assert b"Warning" not in printed
+
+
+def test_without_maturin_the_backend_says_so(tmp_path):
+    command = [Target(tmp_path).python, "-c", HOOK, "null"]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 1 and done.stderr.endswith("pip install maturin\n")

@@ -4,6 +4,7 @@ import ast
 import importlib.metadata
 import inspect
 import os
+import platform
 from pathlib import Path
 
 import pytest
@@ -15,7 +16,8 @@ import alcoll
 
 def test_the_wheel_is_abi3_typed_and_needs_only_cloudpickle_outside_extras():
     package = importlib.metadata.distribution("alcoll")
-    assert "Tag: cp311-abi3-" in package.read_text("WHEEL")
+    # Nothing has audited its plugins, so it must not claim to be manylinux.
+    assert f"Tag: cp311-abi3-linux_{platform.machine()}\n" in package.read_text("WHEEL")
     assert [need for need in package.requires if "extra ==" not in need] == ["cloudpickle>=3"]
     assert set(package.metadata.get_all("Provides-Extra")) == {"cuda", "mpi", "ray"}
     names = {file.name for file in package.files}

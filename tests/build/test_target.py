@@ -105,9 +105,9 @@ def test_under_an_installer_the_build_fails(target: Target, tmp_path: Path) -> N
     # In the place of maturin, whose minutes of compiling would end in the same planner.
     program = """
 import subprocess, sys
-import alcoll_backend, maturin
+import alcoll_backend
 from harness.building import builder
-maturin.build_wheel = lambda *_: sys.exit(subprocess.call([builder(), "plan"]))
+alcoll_backend.maturin.build_wheel = lambda *_: sys.exit(subprocess.call([builder(), "plan"]))
 alcoll_backend.build_wheel("dist")
 """
     env = target.environment(PYTHONPATH=f"{PEP517}:{ROOT}/tests")
