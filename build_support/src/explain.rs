@@ -8,13 +8,15 @@ use crate::plan::{
     Plugin, Tool,
 };
 
+const NO_PLUGINS: &str = "No plugins. Host tensors need none, on one host or several.";
+
 impl Display for Plan {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         for (&name, component) in &self.components {
             write_component(f, name, component)?;
         }
         if self.plugins.is_empty() {
-            writeln!(f, "\nNo plugins. Ranks on one host need none.")?;
+            writeln!(f, "\n{NO_PLUGINS}")?;
         }
         for plugin in &self.plugins {
             write!(f, "\n{plugin}")?;
@@ -26,20 +28,68 @@ impl Display for Plan {
     }
 }
 
+impl Plan {
+    /// A line for each component and each plugin, for the output of a build.
+    pub fn summary(&self) -> String {
+        let used = (self.components.iter()).filter(|(name, _)| name.switch().is_some());
+        let components = used.map(|(&name, component)| verdict(name, component));
+        let plugins = (self.plugins.iter()).map(|it| format!("plugin {}: {}", it.name, recipe(it)));
+        let none = (self.plugins.is_empty()).then(|| NO_PLUGINS.to_owned());
+        joined(components.chain(plugins).chain(none), "\n")
+    }
+}
+
+fn verdict(name: ComponentName, component: &Component) -> String {
+    let verdict = if component.enabled { "yes" } else { "no" };
+    let version = component.version.as_ref().filter(|_| component.enabled);
+    let version = version.map(|text| format!("{text}, ")).unwrap_or_default();
+    format!(
+        "{:<7} {verdict:<3} {version}{}",
+        name.title(),
+        component.reason
+    )
+}
+
+/// A plugin's compilers and vendor libraries, on one line.
+fn recipe(plugin: &Plugin) -> String {
+    let gpus = |tool, host, all| format!("{tool} with {host} for {}", joined(all, " "));
+    let compiler = match &plugin.tool {
+        Tool::Cc { compiler } => compiler.to_string(),
+        Tool::Nvcc {
+            host_compiler,
+            architectures,
+            ..
+        } => gpus("nvcc", host_compiler, architectures),
+        Tool::Nvrtc {
+            host_compiler,
+            architectures,
+            ..
+        } => gpus("NVRTC", host_compiler, architectures),
+        Tool::Cmake {
+            cxx_compiler, sycl, ..
+        } => {
+            format!("{cxx_compiler}{}", if *sycl { " -fsycl" } else { "" })
+        }
+    };
+    let vendors = plugin.link.iter().filter_map(|input| match input {
+        LinkInput::Static { path } | LinkInput::WholeArchive { path } => {
+            Some(format!("{} (static)", path.file_name()?.display()))
+        }
+        LinkInput::Shared { soname, .. } => Some(format!("{soname} (shared)")),
+        LinkInput::System { .. } => None,
+    });
+    match joined(vendors, ", ") {
+        none if none.is_empty() => format!("{compiler}; finds its library at run time"),
+        libraries => format!("{compiler}; links {libraries}"),
+    }
+}
+
 fn write_component(
     f: &mut Formatter<'_>,
     name: ComponentName,
     component: &Component,
 ) -> fmt::Result {
-    let verdict = if component.enabled { "yes" } else { "no" };
-    let version = component.version.as_ref().filter(|_| component.enabled);
-    let version = version.map(|text| format!("{text}, ")).unwrap_or_default();
-    writeln!(
-        f,
-        "{:<7} {verdict:<3} {version}{}",
-        name.title(),
-        component.reason
-    )?;
+    writeln!(f, "{}", verdict(name, component))?;
 
     let mut lines: Vec<String> = (component.details.iter())
         .map(|(label, text)| format!("{label}: {text}"))

@@ -21,6 +21,7 @@ pub mod host;
 pub mod plan;
 mod planner;
 pub mod probe;
+mod remedy;
 pub mod settings;
 mod verify;
 mod version;

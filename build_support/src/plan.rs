@@ -6,6 +6,8 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
+use crate::remedy::{advise, rebuild};
+
 /// Everything that was decided. `Display` explains it to a person.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Plan {
@@ -15,6 +17,15 @@ pub struct Plan {
     pub plugins: Vec<Plugin>,
     /// Every warning, those of the plugins included.
     pub warnings: Vec<String>,
+    /// Whether the plugins name no folder of the build machine.
+    #[serde(default)]
+    pub portable: bool,
+    /// The variables under which a later build finds and chooses the same.
+    #[serde(default)]
+    pub settings: BTreeMap<String, String>,
+    /// The checkout that was built, unless it was a temporary one.
+    #[serde(default)]
+    pub source: Option<PathBuf>,
     /// What the decisions depend on. It matters only to the build, so the JSON leaves it out.
     #[serde(skip)]
     pub consulted: Consulted,
@@ -50,7 +61,8 @@ impl Plan {
             component.enabled = false;
             component.reason = reason.to_owned();
             component.remedy = owner.switch().map(|switch| {
-                format!("Build with {switch}=on to stop at this error and see all of it.")
+                let sentence = "Stop at this error, and see all of it";
+                advise(sentence, &[&rebuild(&[(switch, "on")])])
             });
         }
         if name == PluginName::Cuda {
@@ -67,7 +79,7 @@ pub enum ComponentName {
     Cuda,
     /// NVIDIA's collectives library.
     Nccl,
-    /// Any MPI of the MPICH or Open MPI family.
+    /// Any MPI with MPICH's ABI, Open MPI's or the standard one.
     Mpi,
     /// Intel's SYCL compiler.
     Sycl,
@@ -153,6 +165,8 @@ pub enum PluginName {
     MpiMpich,
     /// MPI with Open MPI's ABI.
     MpiOpenmpi,
+    /// MPI with the standard ABI of MPI 5.
+    MpiAbi,
     /// CUDA memory, streams and kernels.
     Cuda,
     /// Collectives through NCCL.
@@ -169,6 +183,7 @@ impl PluginName {
         match self {
             Self::MpiMpich => "mpi-mpich",
             Self::MpiOpenmpi => "mpi-openmpi",
+            Self::MpiAbi => "mpi-abi",
             Self::Cuda => "cuda",
             Self::Nccl => "nccl",
             Self::Sycl => "sycl",
@@ -179,7 +194,7 @@ impl PluginName {
     /// The component that the plugin serves.
     pub fn component(self) -> ComponentName {
         match self {
-            Self::MpiMpich | Self::MpiOpenmpi => ComponentName::Mpi,
+            Self::MpiMpich | Self::MpiOpenmpi | Self::MpiAbi => ComponentName::Mpi,
             Self::Cuda => ComponentName::Cuda,
             Self::Nccl => ComponentName::Nccl,
             Self::Sycl => ComponentName::Sycl,
@@ -362,4 +377,12 @@ pub struct Consulted {
     pub variables: BTreeSet<String>,
     /// Files and small folders. All exist, because cargo takes a missing one as always changed.
     pub files: BTreeSet<PathBuf>,
+}
+
+impl Consulted {
+    pub(crate) fn and(mut self, other: Self) -> Self {
+        self.variables.extend(other.variables);
+        self.files.extend(other.files);
+        self
+    }
 }

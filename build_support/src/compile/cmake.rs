@@ -22,7 +22,9 @@ pub(super) fn with_cmake(
     // In response files, paths pass through CMake's lists, make and the shell as they are.
     let build = job.work.join("build");
     fs::create_dir_all(&build)?;
-    write_response_file(&build.join("compile.rsp"), &flags::includes(job))?;
+    let mut compile = flags::includes(job);
+    compile.extend(flags::prefix_maps(job).into_iter().map(Into::into));
+    write_response_file(&build.join("compile.rsp"), &compile)?;
     write_response_file(&build.join("link.rsp"), &flags::link(job, cxx)?)?;
 
     let [target, host] = triples();

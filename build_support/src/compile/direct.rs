@@ -5,7 +5,7 @@ use std::process::Command;
 
 use super::run::run;
 use super::{Job, Problem, flags, jobs, triples};
-use crate::plan::{Architecture, Compiler};
+use crate::plan::{Architecture, Compiler, PluginName};
 
 pub(super) fn with_cc(job: &Job, compiler: &Compiler) -> Result<(), Problem> {
     compile_and_link(job, host_command(job, compiler)?, compiler)
@@ -18,6 +18,8 @@ pub(super) fn host_command(job: &Job, compiler: &Compiler) -> Result<Command, Pr
     let mut command = driver(compiler);
     command.arg(if is_cpp { "-std=c++17" } else { "-std=gnu11" });
     command.args(tool.args()).args(flags::includes(job));
+    // MPICH's mpi.h holds both of its ABIs.
+    command.args((job.plugin.name == PluginName::MpiAbi).then_some("-DMPI_ABI"));
     Ok(command)
 }
 
@@ -76,7 +78,8 @@ fn settings(job: &Job, compiler: &Compiler) -> cc::Build {
         // Its directives would link the vendor's libraries into the crate that is being built.
         .cargo_metadata(false)
         .cargo_warnings(false)
-        .emit_rerun_if_env_changed(false);
+        .emit_rerun_if_env_changed(false)
+        .flags(flags::prefix_maps(job));
     build
 }
 

@@ -20,6 +20,15 @@ pub(super) fn includes(job: &Job) -> Vec<OsString> {
         .collect()
 }
 
+/// Keeps the folders of sources and headers out of `__FILE__` in a portable plugin.
+pub(super) fn prefix_maps(job: &Job) -> Vec<String> {
+    let vendors = (job.plugin.include_dirs.iter()).chain(&job.plugin.late_include_dirs);
+    let dirs = [job.sources, &job.work].into_iter();
+    let dirs = dirs.chain(vendors.map(|dir| dir.as_path()));
+    let maps = dirs.map(|dir| format!("-ffile-prefix-map={}=.", dir.display()));
+    maps.filter(|_| job.portable).collect()
+}
+
 /// What follows the objects on the link line. Writes the list of exports that it refers to.
 pub(super) fn link(job: &Job, driver: &Compiler) -> io::Result<Vec<OsString>> {
     // Hidden visibility would not cover what comes out of vendor archives.

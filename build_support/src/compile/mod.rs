@@ -4,6 +4,7 @@ mod cmake;
 mod direct;
 mod flags;
 mod nvrtc;
+mod portable;
 mod run;
 mod script;
 
@@ -12,6 +13,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use crate::plan::{Plugin, PluginName, Tool};
+use crate::remedy::{advise, rebuild_without};
 use crate::{Failure, Plan, RealHost, Settings, plan, probe, verify};
 
 pub use script::build_script;
@@ -30,7 +32,16 @@ pub fn build(sources: &Path, out: &Path) -> Result<Plan, Failure> {
     clear(out).map_err(unwritable(out))?;
     let host = RealHost::new();
     let settings = Settings::read(&host)?;
-    compile(plan(&probe(&host, &settings), &settings)?, sources, out)
+    let mut plan = plan(&probe(&host, &settings), &settings)?;
+    plan.source = checkout(sources, &settings);
+    compile(plan, sources, out)
+}
+
+/// An installer removes what it has unpacked, and anyone could then put other code there.
+fn checkout(sources: &Path, settings: &Settings) -> Option<PathBuf> {
+    let root = sources.join("../..").canonicalize().ok()?;
+    let is_temporary = settings.under_installer && root.starts_with(std::env::temp_dir());
+    (!is_temporary && root.to_str().is_some()).then_some(root)
 }
 
 /// Compiles and verifies the plugins of `plan` into `out`, and returns the plan as carried out.
@@ -50,6 +61,7 @@ pub fn compile(mut plan: Plan, sources: &Path, out: &Path) -> Result<Plan, Failu
         let job = Job {
             plugin: &plugin,
             sources: &sources,
+            portable: plan.portable,
             work: out.join(WORK_FOLDER).join(plugin.name.as_str()),
         };
         match job.run() {
@@ -63,7 +75,11 @@ pub fn compile(mut plan: Plan, sources: &Path, out: &Path) -> Result<Plan, Failu
             fs::rename(product, out.join(&plugin.file)).map_err(unwritable(&out))?;
         }
     }
-    fs::write(out.join(PLAN_FILE), plan.to_json() + "\n").map_err(unwritable(&out))?;
+    let shipped = match plan.portable {
+        true => portable::without_folders(&plan).to_json(),
+        false => plan.to_json(),
+    };
+    fs::write(out.join(PLAN_FILE), shipped + "\n").map_err(unwritable(&out))?;
     Ok(plan)
 }
 
@@ -128,6 +144,7 @@ impl Problem {
 struct Job<'a> {
     plugin: &'a Plugin,
     sources: &'a Path,
+    portable: bool,
     work: PathBuf,
 }
 
@@ -162,7 +179,7 @@ impl Job<'_> {
 
     fn source(&self) -> PathBuf {
         self.sources.join("plugins").join(match self.plugin.name {
-            PluginName::MpiMpich | PluginName::MpiOpenmpi => "mpi/plugin.c",
+            PluginName::MpiMpich | PluginName::MpiOpenmpi | PluginName::MpiAbi => "mpi/plugin.c",
             PluginName::Cuda => "cuda/plugin.cu",
             PluginName::Nccl => "nccl/plugin.cpp",
             PluginName::Sycl => "sycl/plugin.cpp",
@@ -184,14 +201,14 @@ impl Job<'_> {
         for line in problem.excerpt.lines() {
             cause += &format!("\n  | {line}");
         }
-        let switch = name.component().switch().unwrap_or_default();
+        let sentence = format!(
+            "Every command and its output is in {}\n\
+             Mend the error above, or build without the plugin",
+            self.log().display()
+        );
         Failure::new(
             cause,
-            format!(
-                "Every command and its output is in {}\n\
-                 Mend the error above, or build without the plugin: {switch}=off",
-                self.log().display()
-            ),
+            advise(&sentence, &[&rebuild_without(name.component())]),
         )
     }
 }

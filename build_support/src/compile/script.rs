@@ -8,19 +8,18 @@ use super::{PLAN_FILE, build};
 use crate::Plan;
 
 /// The compilers read these, so they matter although no probe looks at them.
-const TOOL_VARIABLES: [&str; 11] = [
+const TOOL_VARIABLES: [&str; 7] = [
     "CFLAGS",
     "CXXFLAGS",
     "LDFLAGS",
-    "CPATH",
-    "C_INCLUDE_PATH",
-    "CPLUS_INCLUDE_PATH",
-    "LIBRARY_PATH",
     "LD_RUN_PATH",
     "CMAKE_GENERATOR",
     "NVCC_PREPEND_FLAGS",
     "NVCC_APPEND_FLAGS",
 ];
+
+/// maturin sets it. Lints and tests have no use for the plan.
+const EXTENSION: &str = "PYO3_BUILD_EXTENSION_MODULE";
 
 /// Names a file for the text of a failure, so that whoever runs cargo can print it last.
 const FAILURE_FILE: &str = "_ALCOLL_FAILURE_FILE";
@@ -50,12 +49,17 @@ pub fn build_script(sources: &Path) -> ExitCode {
 
 fn directives(plan: &Plan, sources: &Path, out: &Path) {
     let variables = plan.consulted.variables.iter().map(String::as_str);
-    for name in variables.chain(TOOL_VARIABLES) {
+    for name in variables.chain(TOOL_VARIABLES).chain([EXTENSION]) {
         println!("cargo::rerun-if-env-changed={name}");
     }
     let own = ["include", "plugins"].map(|folder| sources.join(folder));
     for path in plan.consulted.files.iter().chain(&own) {
         println!("cargo::rerun-if-changed={}", path.display());
+    }
+    // Cargo shows nothing else that a build script prints.
+    if env::var_os(EXTENSION).is_some() {
+        println!("cargo::warning=The plan, which `alcoll doctor` repeats:");
+        (plan.summary().lines()).for_each(|line| println!("cargo::warning=  {line}"));
     }
     for line in plan.warnings.iter().flat_map(|warning| warning.lines()) {
         println!("cargo::warning={line}");

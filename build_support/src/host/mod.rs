@@ -1,11 +1,13 @@
 //! The one view of the machine that settings and probes have.
 
 mod binary;
+mod confined;
 mod process;
 mod real;
 
 use std::path::{Path, PathBuf};
 
+pub(crate) use confined::Confined;
 pub use real::RealHost;
 
 /// Everything that may be asked of the machine. Tests implement it over a made-up tree.

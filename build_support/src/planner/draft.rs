@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use crate::plan::{Attempt, Component, ComponentName, LinkInput, Plugin, PluginName, Tool};
 use crate::probe::{Finding, Rejection, SharedLibrary};
+use crate::remedy::{advise, rebuild_with};
 use crate::settings::Want;
 use crate::{Facts, Failure, Plan, Settings};
 
@@ -17,6 +18,9 @@ const HINTS: [&str; 7] = [
     "MPI_HOME",
     "CCL_ROOT",
 ];
+
+/// From `site-packages/alcoll/plugins` to the `lib` in which pip and conda put oneAPI.
+const ENVIRONMENT_LIB: &str = "$ORIGIN/../../../..";
 
 pub(super) const OUTRANKED: &str = "an earlier one is used";
 
@@ -68,6 +72,8 @@ impl<'a> Draft<'a> {
     pub fn new(facts: &'a Facts, settings: &'a Settings) -> Self {
         let mut plan = Plan {
             warnings: settings.warnings.clone(),
+            portable: settings.portable,
+            settings: settings.given.clone(),
             consulted: facts.consulted.clone(),
             ..Plan::default()
         };
@@ -85,7 +91,10 @@ impl<'a> Draft<'a> {
         if let Some(switch) = name.switch().filter(|_| off) {
             let component = Component {
                 reason: format!("{switch} is off"),
-                remedy: Some(format!("Build without {switch}=off.")),
+                remedy: Some(advise(
+                    "Turn it on",
+                    &[&rebuild_with(name, self.settings, &[])],
+                )),
                 ..Component::default()
             };
             self.plan.components.insert(name, component);
@@ -128,6 +137,7 @@ impl<'a> Draft<'a> {
             }
         }
         let used = tried.iter().filter(|attempt| attempt.rejected.is_none());
+        used.clone().for_each(|attempt| self.remember(attempt));
         let mut used: Vec<String> = used.map(Attempt::label).collect();
         used.dedup();
         let component = Component {
@@ -142,6 +152,25 @@ impl<'a> Draft<'a> {
             tried,
         };
         self.plan.components.insert(name, component);
+    }
+
+    /// Lets a build in another shell, where no module is loaded, find what this one used.
+    fn remember(&mut self, Attempt { place, origin, .. }: &Attempt) {
+        let place = Path::new(place);
+        let is_program = place.parent().is_some_and(|dir| dir.ends_with("bin"));
+        let prefix = place.ancestors().nth(if is_program { 2 } else { 0 });
+        let is_found_anyway = self.settings.given.contains_key(origin)
+            || ["Python", "the framework", "system"].contains(&origin.as_str())
+            || (self.facts.temporary.iter()).any(|env| place.starts_with(env));
+        let prefix = prefix.and_then(Path::to_str).filter(|_| !is_found_anyway);
+        let Some(prefix) = prefix.filter(|it| it.starts_with('/') && !["/", "/usr"].contains(it))
+        else {
+            return;
+        };
+        let list = (self.plan.settings.entry("CMAKE_PREFIX_PATH".into())).or_default();
+        if !list.split(':').any(|old| old == prefix) {
+            *list += &format!("{}{prefix}", if list.is_empty() { "" } else { ":" });
+        }
     }
 
     /// A plugin that has no inputs yet.
@@ -180,6 +209,11 @@ impl<'a> Draft<'a> {
                 && !listed(&facts.system_lib_dirs)
                 && !listed(&facts.driver.stub_dirs)
         });
+        if self.settings.portable {
+            // The loader finds NVIDIA's libraries and MPI itself. Intel's also need each other.
+            let is_intel = matches!(plugin.tool, Tool::Cmake { .. });
+            plugin.rpaths = Vec::from_iter(is_intel.then(|| ENVIRONMENT_LIB.into()));
+        }
         keep(&mut plugin.libraries, lasts);
         keep(&mut plugin.include_dirs, |dir| {
             dir != Path::new("/usr/include")
@@ -205,7 +239,7 @@ pub(super) fn attempts<'a, T>(
 ) -> Vec<Attempt> {
     let attempt = |finding: &'a Finding<T>| Attempt {
         place: finding.place.path.display().to_string(),
-        origin: finding.place.origin.to_owned(),
+        origin: finding.place.origin.clone(),
         rejected: match &finding.found {
             Ok(installation) => judge(installation).err(),
             Err(Rejection::Absent) => Some(Attempt::ABSENT.to_owned()),

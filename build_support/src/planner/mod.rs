@@ -1,11 +1,13 @@
 //! From facts and settings to a plan. Nothing here touches the machine.
 
+mod architectures;
 mod cuda;
 mod draft;
 mod mpi;
 mod nccl;
 mod oneapi;
 mod target;
+mod toolkit;
 
 use crate::{Facts, Failure, Plan, Settings};
 use draft::Draft;

@@ -1,15 +1,14 @@
 //! Plans one plugin for each family of MPI that is installed.
 
 use super::draft::{Draft, Refusal, attempts};
-use crate::Failure;
 use crate::plan::{Attempt, ComponentName, PluginName, Tool};
-use crate::probe::{Mpi, MpiFamily, usable};
+use crate::probe::{Mpi, MpiFamily, NO_MPI_HEADER, usable};
+use crate::remedy::{advise, rebuild, rebuild_with};
+use crate::{Failure, Settings};
 
-const INSTALL: &str = "Set ALCOLL_MPI_HOME to an MPI with its headers, or install one:\n  \
-    pip install mpich\n  apt install libopenmpi-dev";
+const NAME: ComponentName = ComponentName::Mpi;
 
 pub(super) fn plan(draft: &mut Draft) -> Result<(), Failure> {
-    const NAME: ComponentName = ComponentName::Mpi;
     if draft.is_off(NAME) {
         return Ok(());
     }
@@ -27,18 +26,25 @@ pub(super) fn plan(draft: &mut Draft) -> Result<(), Failure> {
     if let Some(attempt) = bad_home {
         return draft.refuse(
             NAME,
-            Refusal::after_search("MPI", INSTALL, vec![attempt.clone()]),
+            Refusal::after_search("MPI", remedy(&tried, settings), vec![attempt.clone()]),
         );
     }
     let Some(first) = usable(findings).next() else {
-        return draft.refuse(NAME, Refusal::after_search("MPI", INSTALL, tried));
+        return draft.refuse(
+            NAME,
+            Refusal::after_search("MPI", remedy(&tried, settings), tried),
+        );
     };
     let compiler = match &draft.facts.compilers.c {
         Ok(compiler) => compiler,
         Err(why) => {
+            let install = &draft.facts.packages.install_c;
             let refusal = Refusal {
                 reason: why.clone(),
-                remedy: "Set CC to a C compiler, or install one:\n  apt install gcc".to_owned(),
+                remedy: advise(
+                    "Install a C compiler",
+                    &[install, &rebuild(&[("CC", "gcc")])],
+                ),
                 version: Some(title(first)),
                 tried,
             };
@@ -50,6 +56,7 @@ pub(super) fn plan(draft: &mut Draft) -> Result<(), Failure> {
     let families = [
         (MpiFamily::Mpich, PluginName::MpiMpich),
         (MpiFamily::OpenMpi, PluginName::MpiOpenmpi),
+        (MpiFamily::Standard, PluginName::MpiAbi),
     ];
     for (family, name) in families {
         let members: Vec<&Mpi> = usable(findings)
@@ -67,7 +74,8 @@ pub(super) fn plan(draft: &mut Draft) -> Result<(), Failure> {
             },
         );
         // `on` asks for an MPI. It does not vouch for every other one on the machine.
-        plugin.required &= family == first.family || settings.mpi_homes.is_some();
+        let is_named = settings.mpi_homes.is_some() && family != MpiFamily::Standard;
+        plugin.required &= family == first.family || is_named;
         plugin.include_dirs.push(header.include.clone());
         plugin.libraries = members.iter().map(|mpi| mpi.library.path.clone()).collect();
         draft.add(plugin);
@@ -78,6 +86,27 @@ pub(super) fn plan(draft: &mut Draft) -> Result<(), Failure> {
     }
     draft.enable(NAME, Some(titles.join(", ")), details, tried);
     Ok(())
+}
+
+/// Installs no MPI beside another: wheels of MPI share their files, and `mpiexec` would change.
+fn remedy(tried: &[Attempt], settings: &Settings) -> String {
+    let build = rebuild_with(NAME, settings, &[]);
+    let has_library = (tried.iter().filter_map(|attempt| attempt.rejected.as_ref()))
+        .any(|why| why.ends_with(NO_MPI_HEADER));
+    if settings.mpi_homes.is_some() || settings.mpicc.is_some() || settings.prefixes.is_some() {
+        advise(
+            "Name an MPI that has its headers, or let the build search",
+            &[&build],
+        )
+    } else if has_library {
+        advise(
+            "Build with pip or uv, which download the headers",
+            &[&build],
+        )
+    } else {
+        let sentence = "Set ALCOLL_MPI_HOME to an MPI with its headers, or install MPICH";
+        advise(sentence, &["pip install mpich", &build])
+    }
 }
 
 fn title(mpi: &Mpi) -> String {

@@ -1,20 +1,21 @@
 //! Chooses NCCL and the form in which it is linked.
 
-use super::cuda::Cuda;
 use super::draft::{Draft, Refusal, attempts, choose, forms, shared};
 use super::target::Target;
+use super::toolkit::Cuda;
 use crate::plan::{ComponentName, LinkInput, PluginName};
 use crate::probe::{Nccl, NcclBuild, Toolkit, usable};
+use crate::remedy::{advise, lifted, rebuild, rebuild_with};
 use crate::settings::Link;
-use crate::{Failure, Settings};
+use crate::{Facts, Failure, Settings};
 
 /// The first whose header has all that the plugin uses.
 const OLDEST: (u32, u32) = (2, 14);
 
 const STUB_WARNING: &str = "Static NCCL is linked with shared cudart. Since 2.12, static NCCL has \
     weak stand-ins for some cudart functions, which hide the shared ones, so collectives can fail \
-    with \"CUDA driver is a stub library\". To fix it, build with ALCOLL_CUDART_LINK=static or \
-    ALCOLL_NCCL_LINK=shared.";
+    with \"CUDA driver is a stub library\". Link both statically:\n  \
+    ALCOLL_CUDART_LINK=static pip install .";
 
 pub(super) fn plan(draft: &mut Draft, cuda: Option<&Cuda>) -> Result<(), Failure> {
     const NAME: ComponentName = ComponentName::Nccl;
@@ -26,7 +27,8 @@ pub(super) fn plan(draft: &mut Draft, cuda: Option<&Cuda>) -> Result<(), Failure
     let Some(cuda) = cuda else {
         let reason = "it needs CUDA, which is not built".to_owned();
         let tried = attempts(findings, |nccl| Err(format!("{} needs CUDA", title(nccl))));
-        let remedy = "Enable CUDA first.".to_owned();
+        let step = rebuild_with(ComponentName::Cuda, settings, &[]);
+        let remedy = advise("Build with CUDA", &[&step]);
         return draft.refuse(
             NAME,
             Refusal {
@@ -41,12 +43,12 @@ pub(super) fn plan(draft: &mut Draft, cuda: Option<&Cuda>) -> Result<(), Failure
     let toolkit = cuda.toolkit;
     let (chosen, tried) = choose(findings, |nccl| Ok((nccl, fit(nccl, toolkit, settings)?)));
     let Some((nccl, input)) = chosen else {
-        let remedy = remedy(toolkit, settings);
+        let remedy = remedy(toolkit, draft.facts, settings);
         let refusal = Refusal {
             version,
             ..Refusal::after_search("NCCL", remedy, tried)
         };
-        // Beside another CUDA's framework, this remedy would overwrite the NCCL that it needs.
+        // Beside another CUDA's framework, the toolkit has been warned about.
         let framework = draft.facts.framework.as_ref();
         if framework.is_some_and(|framework| framework.cuda == toolkit.version.major()) {
             let Refusal { reason, remedy, .. } = &refusal;
@@ -153,22 +155,34 @@ fn title(nccl: &Nccl) -> String {
     format!("NCCL {} ({})", nccl.version, nccl.code())
 }
 
-fn remedy(toolkit: &Toolkit, settings: &Settings) -> String {
-    match settings
-        .nccl_link
-        .as_ref()
-        .filter(|set| set.value == Link::Static)
-    {
-        Some(setting) => format!(
-            "Unset {}, or install NVIDIA's package, which unlike wheels and conda has \
-             the archive:\n  \
-             apt install libnccl-dev",
-            setting.variable
-        ),
-        None => format!(
-            "Set ALCOLL_NCCL_HOME to an NCCL for CUDA {0}, or install one:\n  \
-             pip install nvidia-nccl-cu{0}",
-            toolkit.version.major()
+/// Installs no NCCL wheel beside another: it would overwrite the one that a framework needs.
+fn remedy(toolkit: &Toolkit, facts: &Facts, settings: &Settings) -> String {
+    let link = settings.nccl_link.as_ref();
+    let link = link.map(|setting| (setting.variable, "auto"));
+    let is_otherwise_fit = |nccl| fit_as(nccl, toolkit, None).is_ok();
+    if let Some(link) = link.filter(|_| usable(&facts.nccl).any(is_otherwise_fit)) {
+        let sentence = "Only NVIDIA's deb, rpm and tar packages have both forms. Link the one \
+                        that is here";
+        return advise(sentence, &[&rebuild(&[link])]);
+    }
+    let (built, wheel) = (toolkit.version.major(), facts.packages.nccl_wheel);
+    let framework = facts.framework.as_ref().map(|framework| framework.cuda);
+    let major = framework.or(wheel).unwrap_or(built);
+    let (install, stated) = (
+        format!("pip install nvidia-nccl-cu{major}"),
+        major.to_string(),
+    );
+    let mut changes = Vec::from_iter(link);
+    if major != built {
+        changes.extend(lifted(ComponentName::Cuda, settings));
+        changes.push(("ALCOLL_CUDA_MAJOR", &stated));
+    }
+    let build = rebuild_with(ComponentName::Nccl, settings, &changes);
+    match wheel {
+        Some(_) => advise("Build for the NCCL of this environment", &[&build]),
+        None => advise(
+            &format!("Set ALCOLL_NCCL_HOME to an NCCL for CUDA {major}, or install one"),
+            &[&install, &build],
         ),
     }
 }

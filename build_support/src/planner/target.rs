@@ -1,6 +1,9 @@
 //! The major version of CUDA that a build is for, and what follows from it.
 
+use super::toolkit::download;
+use crate::plan::ComponentName;
 use crate::probe::Toolkit;
+use crate::remedy::{advise, rebuild_without};
 use crate::settings::Want;
 use crate::{Facts, Settings};
 
@@ -54,26 +57,27 @@ impl Target {
     }
 
     /// The warning for a build with a toolkit of another major version.
-    pub fn mismatch(&self, toolkit: &Toolkit) -> Option<String> {
+    pub fn mismatch(&self, toolkit: &Toolkit, settings: &Settings) -> Option<String> {
         (!self.is_met_by(toolkit)).then(|| {
             format!(
                 "The plugins are built with CUDA {}, which does not match {}. {}",
                 toolkit.version,
                 self.source,
-                self.remedy()
+                self.remedy(settings)
             )
         })
     }
 
-    /// Names no wheel: installing a compiler's would replace those that the framework pins.
-    pub fn remedy(&self) -> String {
-        let toolkit = format!("Set ALCOLL_CUDA_HOME to a CUDA {} toolkit", self.major);
-        match ON_PYPI.contains(&self.major) {
-            true => format!(
-                "{toolkit}, or install alcoll with pip or uv and with build isolation, which \
-                 downloads a compiler for the build alone."
-            ),
-            false => format!("{toolkit}, or use a framework for CUDA 12 or 13."),
+    /// Installs no wheel: a compiler's would replace those that the framework pins.
+    pub fn remedy(&self, settings: &Settings) -> String {
+        if ON_PYPI.contains(&self.major) {
+            return download(settings);
         }
+        let sentence = format!(
+            "No compiler for CUDA {} can be downloaded. Set ALCOLL_CUDA_HOME to a toolkit of that \
+             version, or build for the CPU",
+            self.major
+        );
+        advise(&sentence, &[&rebuild_without(ComponentName::Cuda)])
     }
 }

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use super::environments::Environments;
 use super::survey::{Survey, parent};
-use super::{Finding, Toolkit, oneapi, usable};
+use super::{Finding, Toolkit, cray, oneapi, usable};
 use crate::Version;
 use crate::plan::{Compiler, CompilerFamily};
 
@@ -47,7 +47,8 @@ pub(super) fn probe(
     let intel: Vec<PathBuf> = intel.iter().map(|dir| dir.path.clone()).collect();
     let default = |variable: &str, language: &str, names: [&str; 3]| {
         from_variable(survey, variable, &intel).unwrap_or_else(|| {
-            let path = names.iter().flat_map(|name| survey.which(name)).next();
+            let mut paths = names.iter().flat_map(|name| survey.which(name));
+            let path = paths.find(|path| !cray::is_wrapper(survey, path));
             let path = path.ok_or(format!("there is no {language} compiler on PATH"))?;
             identify(survey, &path, Vec::new())
         })
@@ -73,6 +74,7 @@ fn from_variable(
 ) -> Option<Result<Compiler, String>> {
     let text = survey.var(variable)?;
     Some(match survey.command(&text, more_dirs) {
+        Some((path, _)) if cray::is_wrapper(survey, &path) => return None,
         Some((path, args)) => identify(survey, &path, args),
         None => Err(format!("{variable} names {text:?}, which was not found")),
     })

@@ -7,6 +7,16 @@ use super::survey::{Survey, file_name, parent, prefix_of};
 use super::{Finding, Place, Rejection, SharedLibrary, distinct, header, library, nvrtc};
 use crate::{Settings, Version};
 
+/// The last two are set by the modules of Cray and of the HPC SDK.
+const HINTS: [&str; 6] = [
+    "CUDA_HOME",
+    "CUDA_PATH",
+    "CUDAToolkit_ROOT",
+    "CUDA_ROOT",
+    "CUDATOOLKIT_HOME",
+    "NVHPC_CUDA_HOME",
+];
+
 /// A CUDA toolkit with its compiler, headers and runtime.
 #[derive(Clone, Debug)]
 pub struct Toolkit {
@@ -78,7 +88,7 @@ pub(super) fn probe(
         return vec![Place::new(&nvcc.value, nvcc.variable).holds(found)];
     }
 
-    let hints = survey.places(&["CUDA_HOME", "CUDA_PATH", "CUDAToolkit_ROOT"]);
+    let hints = survey.places(&HINTS);
     let mut findings: Vec<_> = hints.into_iter().map(at_root).collect();
     let on_path = survey.which("nvcc");
     if on_path.is_empty() {
@@ -103,12 +113,26 @@ fn usual_roots(survey: &Survey, envs: &Environments) -> Vec<Place> {
     roots.push(system("/usr/local/cuda"));
     roots.extend(survey.versioned(&system("/usr/local"), "cuda-"));
     roots.push(system("/opt/cuda"));
-    let sdk = system(&format!("/opt/nvidia/hpc_sdk/Linux_{}", survey.host.arch()));
-    roots.extend(survey.versioned(&sdk, ""));
+    for sdk in hpc_sdks(survey) {
+        // Its nvcc forwards to one of these, and another may suit the driver or the framework.
+        let bundled = survey.versioned(&sdk.join("cuda"), "");
+        roots.extend([sdk].into_iter().chain(bundled));
+    }
     // Last, so that any nvcc is preferred to NVRTC.
     let wheels = envs.sites.iter().map(|site| site.join("nvidia"));
     roots.extend(wheels.filter(|nvidia| has_cuda_12_wheels(survey, &nvidia.path)));
     roots
+}
+
+/// The releases of NVIDIA's HPC SDK: a loaded module's, then the installed ones.
+pub(super) fn hpc_sdks(survey: &Survey) -> Vec<Place> {
+    let platform = format!("Linux_{}", survey.host.arch());
+    let mut sdks = survey.places(&["NVHPC_ROOT"]);
+    let installs = survey.places(&["EBROOTNVHPC"]).into_iter();
+    for install in installs.chain([Place::new("/opt/nvidia/hpc_sdk", "system")]) {
+        sdks.extend(survey.versioned(&install.join(&platform), ""));
+    }
+    sdks
 }
 
 fn has_cuda_12_wheels(survey: &Survey, root: &Path) -> bool {

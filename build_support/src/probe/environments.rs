@@ -1,9 +1,10 @@
-//! The Python and conda environments, whose packages may hold any component.
+//! The prefixes that may hold any component: Python's, conda's and those of modules.
 
 use std::path::{Path, PathBuf};
 
-use super::Place;
 use super::survey::{Survey, file_name, parent};
+use super::{Place, modules};
+use crate::settings::Setting;
 
 /// Imports nothing from disk, since the current folder is on `sys.path`.
 const REPORT: &str = "import sys; print(sys.prefix, *sys.path, sep='\\n')";
@@ -22,8 +23,14 @@ pub(super) struct Environments {
 }
 
 impl Environments {
-    pub fn find(survey: &Survey) -> Self {
+    /// Those that are `listed` come first.
+    pub fn find(survey: &Survey, listed: Option<&Setting<Vec<PathBuf>>>) -> Self {
         let mut envs = Self::default();
+        for (prefix, origin) in (listed.iter())
+            .flat_map(|listed| listed.value.iter().map(|path| (path, listed.variable)))
+        {
+            envs.add_prefix(survey, Place::new(prefix, origin));
+        }
         envs.ask_python(survey);
         for prefix in survey.places(&["VIRTUAL_ENV", "CONDA_PREFIX"]) {
             envs.add_prefix(survey, prefix);
@@ -32,10 +39,13 @@ impl Environments {
         for bin in survey.places(&["PATH"]) {
             let prefix = parent(&bin.path);
             if survey.host.is_file(&prefix.join("pyvenv.cfg")) {
-                envs.add_prefix(survey, Place::new(prefix, bin.origin));
+                envs.add_prefix(survey, Place::new(prefix, &bin.origin));
             }
         }
         for prefix in survey.places(&["CMAKE_PREFIX_PATH"]) {
+            envs.add_prefix(survey, prefix);
+        }
+        for prefix in modules::prefixes(survey) {
             envs.add_prefix(survey, prefix);
         }
         envs.watch(survey);

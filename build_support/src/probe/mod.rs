@@ -1,6 +1,7 @@
 //! What the machine has. Probes report every installation that they find and choose none.
 
 mod compilers;
+mod cray;
 mod cuda;
 mod driver;
 mod environments;
@@ -8,14 +9,16 @@ mod framework;
 mod header;
 mod library;
 mod mkl;
+mod modules;
 mod mpi;
 mod nccl;
 mod nvrtc;
 mod oneapi;
+mod packages;
 mod survey;
 mod wrapper;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 pub use compilers::Compilers;
 pub use cuda::{KernelCompiler, Toolkit};
@@ -23,10 +26,13 @@ pub use driver::Driver;
 pub use framework::Framework;
 pub use library::SharedLibrary;
 pub use mkl::Mkl;
+pub(crate) use mpi::NO_MPI_HEADER;
 pub use mpi::{Mpi, MpiFamily};
 pub use nccl::{Nccl, NcclBuild};
 pub use oneapi::{OneCcl, SyclCompiler};
+pub use packages::Packages;
 
+use crate::host::Confined;
 use crate::plan::Consulted;
 use crate::settings::Want;
 use crate::{Host, Settings};
@@ -54,6 +60,8 @@ pub struct Facts {
     pub mkl: Vec<Finding<Mkl>>,
     /// The compilers that the installations above call for.
     pub compilers: Compilers,
+    /// What remedies must go by.
+    pub packages: Packages,
     /// Folders that the dynamic loader searches by itself.
     pub system_lib_dirs: Vec<PathBuf>,
     /// Build environments, which the installer removes after the build.
@@ -68,17 +76,17 @@ pub struct Place {
     /// The path, or a name that could not be turned into one.
     pub path: PathBuf,
     /// What pointed there.
-    pub origin: &'static str,
+    pub origin: String,
 }
 
 impl Place {
-    fn new(path: impl Into<PathBuf>, origin: &'static str) -> Self {
-        let path = path.into();
+    fn new(path: impl Into<PathBuf>, origin: impl Into<String>) -> Self {
+        let (path, origin) = (path.into(), origin.into());
         Self { path, origin }
     }
 
     fn join(&self, path: &str) -> Self {
-        Self::new(self.path.join(path), self.origin)
+        Self::new(self.path.join(path), &self.origin)
     }
 
     fn holds<T>(self, found: Result<T, Rejection>) -> Finding<T> {
@@ -134,29 +142,29 @@ fn distinct<T, K: PartialEq>(findings: Vec<Finding<T>>, key: impl Fn(&T) -> K) -
 
 /// Looks for every component that is not turned off.
 pub fn probe(host: &dyn Host, settings: &Settings) -> Facts {
-    fn unless_off<T>(want: &Want, probe: impl FnOnce() -> Vec<T>) -> Vec<T> {
-        match want {
-            Want::Off => Vec::new(),
-            _ => probe(),
-        }
-    }
     fn any<T>(findings: &[Finding<T>]) -> bool {
         usable(findings).next().is_some()
     }
 
-    let survey = &Survey::new(host);
-    let envs = &Environments::find(survey);
+    // Compilers and Python are tools of the build, and may be anywhere.
+    let tools = &Survey::new(host);
+    let listed = settings.prefixes.as_ref();
+    let confined = listed.map(|prefixes| Confined::new(host, &prefixes.value));
+    let survey = &Survey::new(confined.as_ref().map_or(host, |confined| confined));
+    let scope = Scope(confined.as_ref());
+
+    let envs = &Environments::find(tools, listed);
     let framework = match settings.cuda {
         Want::Off => None,
-        _ => framework::probe(survey),
+        _ => framework::probe(tools).filter(|framework| scope.holds(&framework.site)),
     };
-    let cuda = unless_off(&settings.cuda, || cuda::probe(survey, envs, settings));
-    let nccl = unless_off(&settings.nccl, || {
+    let cuda = scope.search(&settings.cuda, || cuda::probe(survey, envs, settings));
+    let nccl = scope.search(&settings.nccl, || {
         nccl::probe(survey, envs, settings, &cuda, framework.as_ref())
     });
-    let mpi = unless_off(&settings.mpi, || mpi::probe(survey, envs, settings));
-    let sycl = unless_off(&settings.sycl, || oneapi::compilers(survey, envs));
-    let oneccl = unless_off(&settings.oneccl, || {
+    let mpi = scope.search(&settings.mpi, || mpi::probe(survey, envs, settings));
+    let sycl = scope.search(&settings.sycl, || oneapi::compilers(survey, envs));
+    let oneccl = scope.search(&settings.oneccl, || {
         oneapi::oneccl(survey, envs, settings, &sycl)
     });
     let needs = compilers::Needs {
@@ -165,17 +173,40 @@ pub fn probe(host: &dyn Host, settings: &Settings) -> Facts {
         cmake: any(&sycl) || any(&oneccl),
     };
     Facts {
-        compilers: compilers::probe(survey, envs, &cuda, needs),
+        compilers: compilers::probe(tools, envs, &cuda, needs),
         driver: driver::probe(survey, &cuda),
-        mkl: mkl::probe(survey, envs),
+        mkl: scope.search(&Want::Auto, || mkl::probe(survey, envs)),
+        packages: packages::probe(tools, envs),
         system_lib_dirs: survey.system_lib_dirs(),
         temporary: envs.temporary.clone(),
-        consulted: survey.consulted(),
+        consulted: survey.consulted().and(tools.consulted()),
         framework,
         cuda,
         nccl,
         mpi,
         sycl,
         oneccl,
+    }
+}
+
+/// The part of the machine in which vendor libraries count.
+struct Scope<'a>(Option<&'a Confined<'a>>);
+
+impl Scope<'_> {
+    fn holds(&self, path: &Path) -> bool {
+        self.0.is_none_or(|confined| confined.holds(path))
+    }
+
+    /// The findings that are worth a report.
+    fn search<T>(&self, want: &Want, probe: impl FnOnce() -> Vec<Finding<T>>) -> Vec<Finding<T>> {
+        if *want == Want::Off {
+            return Vec::new();
+        }
+        let mut findings = probe();
+        findings.retain(|Finding { place, found }| {
+            !matches!(found, Err(Rejection::Absent))
+                || self.holds(&place.path) && !modules::is_guess(place)
+        });
+        findings
     }
 }

@@ -4,7 +4,10 @@ use std::path::{Path, PathBuf};
 
 use super::environments::Environments;
 use super::survey::{Survey, file_name, parent};
-use super::{Finding, Place, Rejection, SharedLibrary, distinct, header, library, oneapi, wrapper};
+use super::{
+    Finding, Place, Rejection, SharedLibrary, cray, cuda, distinct, header, library, modules,
+    oneapi, wrapper,
+};
 use crate::host::SearchPaths;
 use crate::{Settings, Version};
 
@@ -21,6 +24,8 @@ const SYSTEM_PREFIXES: [&str; 7] = [
     "/opt/amazon/openmpi",
 ];
 
+const STANDARD: &str = "standard ABI";
+
 /// The macro by which each descendant of MPICH gives its own version. All define MPICH's too.
 const MPICH_FAMILY: [(&str, &str); 5] = [
     ("I_MPI_VERSION", "Intel MPI"),
@@ -30,6 +35,12 @@ const MPICH_FAMILY: [(&str, &str); 5] = [
     ("MPICH_VERSION", "MPICH"),
 ];
 
+/// How the fault of a run-time package ends. The build backend looks for it too.
+pub(crate) const NO_MPI_HEADER: &str = "but no mpi.h";
+
+/// The first release of the standard with non-blocking collectives.
+const OLDEST: u32 = 3;
+
 /// Implementations that share an ABI, so that one plugin serves them all.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum MpiFamily {
@@ -37,6 +48,8 @@ pub enum MpiFamily {
     Mpich,
     /// Open MPI 3 and later.
     OpenMpi,
+    /// Any `libmpi_abi`, which has the ABI that MPI 5 defines.
+    Standard,
 }
 
 /// A header of MPI and the shared library that goes with it.
@@ -73,7 +86,36 @@ pub(super) fn probe(
     } else {
         search(survey, envs)
     };
+    let with_standard_abi = |finding: Finding<Mpi>| {
+        let second = (finding.found.as_ref().ok()).and_then(|mpi| standard_abi(survey, mpi));
+        let second = second.map(|mpi| finding.place.clone().holds(Ok(mpi)));
+        [finding].into_iter().chain(second)
+    };
+    let findings = findings.into_iter().flat_map(with_standard_abi).collect();
     distinct(findings, |mpi| survey.resolve(&mpi.library.path))
+}
+
+/// The library with the standard ABI that an installation has beside its own.
+fn standard_abi(survey: &Survey, own: &Mpi) -> Option<Mpi> {
+    // MPICH's, which its mpi.h includes on request, and Open MPI's.
+    let names = ["mpi_abi.h", "standard_abi/mpi.h"];
+    let mut headers = names.into_iter().map(|name| own.include.join(name));
+    let path = headers.find(|path| survey.host.is_file(path))?;
+    let dirs = [own.library.dir().to_owned()];
+    Some(Mpi {
+        family: MpiFamily::Standard,
+        vendor: STANDARD,
+        version: abi_version(&survey.read(&path)?)?,
+        include: parent(&path).to_owned(),
+        library: find_library(survey, &dirs, MpiFamily::Standard).ok()??,
+    })
+}
+
+/// MPICH 4 has a draft of the ABI, with other constants.
+fn abi_version(text: &str) -> Option<String> {
+    let is_final = header::version(text, &["MPI_VERSION"])?.major() >= 5;
+    let version = header::version(text, &["MPI_ABI_VERSION", "MPI_ABI_SUBVERSION"])?;
+    (is_final && version.major() == 1).then(|| version.to_string())
 }
 
 fn search(survey: &Survey, envs: &Environments) -> Vec<Finding<Mpi>> {
@@ -83,6 +125,7 @@ fn search(survey: &Survey, envs: &Environments) -> Vec<Finding<Mpi>> {
 
     let mut wrappers: Vec<PathBuf> = WRAPPERS.iter().flat_map(|w| survey.which(w)).collect();
     wrappers.dedup_by_key(|path| survey.resolve(parent(path)).join(file_name(path)));
+    wrappers.extend(cray::wrapper(survey));
     if wrappers.is_empty() {
         findings.push(Place::new("mpicc", "PATH").holds(Err(Rejection::Absent)));
     }
@@ -90,6 +133,10 @@ fn search(survey: &Survey, envs: &Environments) -> Vec<Finding<Mpi>> {
         findings.push(Place::new(&path, "PATH").holds(from_wrapper(survey, &path)));
     }
     findings.extend(envs.prefixes.iter().cloned().flat_map(at_prefix));
+    let (place, paths) = modules::search_paths(survey);
+    if let Ok(found) = inspect(survey, &paths) {
+        findings.push(place.holds(Ok(found)));
+    }
     for package in PACKAGES {
         let found = survey.pkg_config(package).ok_or(Rejection::Absent);
         let found = found.and_then(|mut paths| {
@@ -100,6 +147,8 @@ fn search(survey: &Survey, envs: &Environments) -> Vec<Finding<Mpi>> {
     }
     let system = SYSTEM_PREFIXES.map(|path| Place::new(path, "system"));
     findings.extend(system.into_iter().flat_map(at_prefix));
+    let sdks = cuda::hpc_sdks(survey).into_iter();
+    findings.extend(sdks.flat_map(|sdk| at_prefix(sdk.join("comm_libs/mpi"))));
     findings.extend(
         oneapi::installed(survey, "mpi")
             .into_iter()
@@ -157,7 +206,7 @@ fn inspect(survey: &Survey, paths: &SearchPaths) -> Result<Mpi, Rejection> {
         let mut families = [MpiFamily::OpenMpi, MpiFamily::Mpich].into_iter();
         return Err(
             match families.find_map(|f| find_library(survey, &paths.lib, f).ok()?) {
-                Some(library) => format!("it has {} but no mpi.h", library.soname).into(),
+                Some(library) => format!("it has {} {NO_MPI_HEADER}", library.soname).into(),
                 None => Rejection::Absent,
             },
         );
@@ -168,7 +217,11 @@ fn inspect(survey: &Survey, paths: &SearchPaths) -> Result<Mpi, Rejection> {
         .read(&include.join("cray_version.h"))
         .unwrap_or_default();
     let (family, vendor, version) =
-        identify(&text).ok_or("its mpi.h has neither MPICH's ABI nor Open MPI's")?;
+        identify(&text).ok_or("its mpi.h has neither MPICH's ABI, Open MPI's nor MPI 5's")?;
+    let standard = header::version(&text, &["MPI_VERSION"]).map(|version| version.major());
+    if let Some(old) = standard.filter(|&standard| standard < OLDEST) {
+        return Err(format!("{vendor} {version} has MPI {old}, not {OLDEST} or later").into());
+    }
     let library = find_library(survey, &paths.lib, family)?.ok_or(format!(
         "it has the mpi.h of {vendor} {version} but no shared library of that ABI"
     ))?;
@@ -190,13 +243,11 @@ fn identify(text: &str) -> Option<(MpiFamily, &'static str, String)> {
     if let Some(version) = header::version(text, &parts) {
         return Some((MpiFamily::OpenMpi, "Open MPI", version.to_string()));
     }
-    MPICH_FAMILY.iter().find_map(|&(name, vendor)| {
-        Some((
-            MpiFamily::Mpich,
-            vendor,
-            header::define(text, name)?.to_owned(),
-        ))
-    })
+    let descendant = MPICH_FAMILY.iter().find_map(|&(name, vendor)| {
+        let version = header::define(text, name)?.to_owned();
+        Some((MpiFamily::Mpich, vendor, version))
+    });
+    descendant.or_else(|| Some((MpiFamily::Standard, STANDARD, abi_version(text)?)))
 }
 
 fn find_library(
@@ -204,6 +255,9 @@ fn find_library(
     dirs: &[PathBuf],
     family: MpiFamily,
 ) -> Result<Option<SharedLibrary>, String> {
+    if family == MpiFamily::Standard {
+        return library::shared(survey, dirs, "libmpi_abi.so", |_| true);
+    }
     if family == MpiFamily::OpenMpi {
         let fits = |name: &str| Version::after(name, "libmpi.so.").is_some_and(|v| v.major() >= 40);
         return match library::shared(survey, dirs, "libmpi.so", fits)? {
@@ -214,7 +268,8 @@ fn find_library(
     }
     // Folder by folder, so that a wrapper's own library wins over the system's of another name.
     for dir in dirs.chunks(1) {
-        for stem in ["libmpi.so", "libmpich.so", "libmpi_cray.so", "libmpi_gnu"] {
+        // Cray's name ends in that of a compiler.
+        for stem in ["libmpi.so", "libmpich.so", "libmpi_gnu", "libmpi_"] {
             if let Some(found) = library::shared(survey, dir, stem, |n| n.ends_with(".so.12"))? {
                 return Ok(Some(found));
             }

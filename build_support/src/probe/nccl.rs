@@ -5,7 +5,8 @@ use std::path::{Path, PathBuf};
 use super::environments::Environments;
 use super::survey::{Survey, file_name, parent};
 use super::{
-    Finding, Framework, Place, Rejection, SharedLibrary, Toolkit, distinct, header, library, usable,
+    Finding, Framework, Place, Rejection, SharedLibrary, Toolkit, distinct, header, library,
+    modules, usable,
 };
 use crate::{Settings, Version};
 
@@ -69,17 +70,22 @@ pub(super) fn probe(
             roots.push(comm_libs.join("nccl"));
         }
     }
-    roots.extend(["/usr/local", "/usr"].map(|path| Place::new(path, "system")));
 
-    let findings = roots.into_iter().map(|root| {
+    let at_root = |root: Place| {
         let found = inspect(
             survey,
             &[root.path.join("include")],
             &survey.lib_dirs(&root.path),
         );
         root.holds(found)
-    });
-    distinct(findings.collect(), |nccl| survey.resolve(&nccl.include))
+    };
+    let mut findings: Vec<_> = roots.into_iter().map(at_root).collect();
+    let (place, paths) = modules::search_paths(survey);
+    if let Ok(found) = inspect(survey, &paths.include, &paths.lib) {
+        findings.push(place.holds(Ok(found)));
+    }
+    findings.extend(["/usr/local", "/usr"].map(|path| at_root(Place::new(path, "system"))));
+    distinct(findings, |nccl| survey.resolve(&nccl.include))
 }
 
 fn from_settings(survey: &Survey, settings: &Settings) -> Option<Finding<Nccl>> {

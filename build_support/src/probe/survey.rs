@@ -46,7 +46,7 @@ impl<'a> Survey<'a> {
     }
 
     /// The absolute paths in the variables `names`, each of which may hold a list.
-    pub fn places(&self, names: &[&'static str]) -> Vec<Place> {
+    pub fn places(&self, names: &[&str]) -> Vec<Place> {
         let mut places = Vec::new();
         for &name in names {
             let list = self.var(name).unwrap_or_default();

@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
+use super::cray;
 use super::survey::{Survey, file_name, prefix_of};
 use crate::host::SearchPaths;
 
@@ -12,8 +13,12 @@ const INTEL_PLACEHOLDER: &str = "I_MPI_SUBSTITUTE_INSTALLDIR";
 /// compiler searches them anyway.
 pub(super) fn search_paths(survey: &Survey, wrapper: &Path) -> Result<SearchPaths, String> {
     // Open MPI documents -showme, and accepts MPICH's spelling too.
-    let line = survey.run(wrapper, &["-show"]);
-    let line = line.map_err(|why| format!("{} -show {why}", file_name(wrapper)))?;
+    let option = match cray::is_wrapper(survey, wrapper) {
+        true => "--cray-print-opts=all",
+        false => "-show",
+    };
+    let line = survey.run(wrapper, &[option]);
+    let line = line.map_err(|why| format!("{} {option} {why}", file_name(wrapper)))?;
     // An apostrophe in an unquoted path is not shell syntax.
     let plain = || line.split_whitespace().map(str::to_owned).collect();
     let words: Vec<String> = shlex::split(&line).unwrap_or_else(plain);

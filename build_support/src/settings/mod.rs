@@ -6,13 +6,16 @@
 
 mod architectures;
 mod spelling;
+mod values;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
+use crate::host::Confined;
 use crate::plan::{Architecture, ComponentName};
 use crate::{Failure, Host};
+use values::{cuda_major, link, link_or_auto, on_or_off, path, paths, switch};
 
 /// The build settings, checked. The default is that of an empty environment.
 #[derive(Clone, Debug, Default)]
@@ -51,12 +54,20 @@ pub struct Settings {
     pub nccl_link: Option<Setting<Link>>,
     /// The GPUs to generate code for. Without it: a broad set.
     pub architectures: Option<Setting<Vec<Architecture>>>,
+    /// The same from CMake's or torch's variable. What the compiler does not know is left out.
+    pub foreign_architectures: Option<Setting<Vec<Architecture>>>,
+    /// The only prefixes in which vendor libraries are looked for.
+    pub prefixes: Option<Setting<Vec<PathBuf>>>,
+    /// Whether the plugins and the plan must name no folder of this machine.
+    pub portable: bool,
     /// Whether pip, uv or the like runs the build, and so hides its warnings.
     pub under_installer: bool,
     /// Remarks on variables that look like ours and are not.
     pub warnings: Vec<String>,
     /// The variables that were read.
     pub variables: BTreeSet<String>,
+    /// Those of them that are set, as typed.
+    pub given: BTreeMap<String, String>,
 }
 
 /// A value and where it came from. It prints as the user set it: `ALCOLL_CUDA=on`.
@@ -122,6 +133,7 @@ impl Settings {
         let mut env = Reader {
             host,
             variables: BTreeSet::new(),
+            given: BTreeMap::new(),
         };
 
         // Ours replace Horovod's as a group, or a header and a library of two NCCLs would mix.
@@ -153,14 +165,65 @@ impl Settings {
                 &["ALCOLL_CUDA_ARCHS", "HOROVOD_BUILD_CUDA_CC_LIST"],
                 architectures::parse,
             )?,
+            prefixes: env.parse(&["ALCOLL_PREFIXES"], paths)?,
+            portable: (env.parse(&["ALCOLL_PORTABLE"], on_or_off)?).is_some_and(|set| set.value),
             // The build backend sets it.
             under_installer: env.text(&["_ALCOLL_INSTALLER"]).is_some(),
             warnings,
             ..Self::default()
         };
         settings.read_switches(&mut env)?;
-        settings.variables = env.variables;
+        settings.read_foreign_architectures(&mut env);
+        settings.check_confinement(host)?;
+        env.given.retain(|name, _| !name.starts_with('_'));
+        (settings.variables, settings.given) = (env.variables, env.given);
         Ok(settings)
+    }
+
+    /// Images and modules set these for other programs, so a bad value must not end the build.
+    fn read_foreign_architectures(&mut self, env: &mut Reader) {
+        let is_wanted = self.architectures.is_none() && self.cuda != Want::Off;
+        let Some(setting) =
+            (env.text(&["CUDAARCHS", "TORCH_CUDA_ARCH_LIST"])).filter(|_| is_wanted)
+        else {
+            return;
+        };
+        match architectures::parse_foreign(setting.variable, &setting.text) {
+            Ok(list) => self.foreign_architectures = list.map(|list| setting.map(|_| list)),
+            Err(why) => self.warnings.push(format!("{setting} is ignored: {why}")),
+        }
+    }
+
+    fn check_confinement(&self, host: &dyn Host) -> Result<(), Failure> {
+        let Some(prefixes) = &self.prefixes else {
+            return Ok(());
+        };
+        if let Some(absent) = prefixes.value.iter().find(|prefix| !host.is_dir(prefix)) {
+            return Err(Failure::new(
+                format!("{prefixes} names {}, which is no folder.", absent.display()),
+                "List prefixes that exist, joined by colons.",
+            ));
+        }
+        let confined = Confined::new(host, &prefixes.value);
+        let is_outside = |path: &&str| path.starts_with('/') && !confined.holds(Path::new(path));
+        let homes = [
+            (&self.cuda, text(&self.cuda_home).or(text(&self.nvcc))),
+            (&self.nccl, text(&self.nccl_home)),
+            (&self.nccl, text(&self.nccl_include)),
+            (&self.nccl, text(&self.nccl_lib)),
+            (&self.mpi, text(&self.mpi_homes).or(text(&self.mpicc))),
+            (&self.oneccl, text(&self.oneccl_home)),
+        ];
+        let wanted = homes.into_iter().filter(|(want, _)| **want != Want::Off);
+        for (variable, text) in wanted.filter_map(|(_, home)| home) {
+            if let Some(path) = text.split(':').find(is_outside) {
+                return Err(Failure::new(
+                    format!("{variable} names {path}, which is outside {prefixes}."),
+                    format!("Add its prefix to ALCOLL_PREFIXES, or unset {variable}."),
+                ));
+            }
+        }
+        Ok(())
     }
 
     fn read_switches(&mut self, env: &mut Reader) -> Result<(), Failure> {
@@ -206,15 +269,22 @@ fn shown<T>(setting: &Option<Setting<T>>) -> Option<String> {
     setting.as_ref().map(Setting::to_string)
 }
 
+fn text<T>(setting: &Option<Setting<T>>) -> Option<(&str, &str)> {
+    (setting.as_ref()).map(|setting| (setting.variable, setting.text.as_str()))
+}
+
 struct Reader<'a> {
     host: &'a dyn Host,
     variables: BTreeSet<String>,
+    given: BTreeMap<String, String>,
 }
 
 impl Reader<'_> {
     /// The first of `names` that is set.
     fn text(&mut self, names: &[&'static str]) -> Option<Setting<String>> {
         self.variables.extend(names.iter().map(|&name| name.into()));
+        let value = |&name: &&str| Some((name.to_owned(), self.host.var(name)?));
+        self.given.extend(names.iter().filter_map(value));
         names.iter().find_map(|&variable| {
             let text = self.host.var(variable)?;
             Some(Setting {
@@ -249,49 +319,4 @@ impl Reader<'_> {
             None => path.map_or(Want::Auto, Want::Required),
         })
     }
-}
-
-fn switch(text: &str) -> Result<Option<bool>, String> {
-    match text.trim().to_ascii_lowercase().as_str() {
-        "auto" => Ok(None),
-        "on" => Ok(Some(true)),
-        "off" => Ok(Some(false)),
-        _ => Err("Use auto, on or off.".to_owned()),
-    }
-}
-
-fn cuda_major(text: &str) -> Result<u32, String> {
-    match text.trim() {
-        "12" => Ok(12),
-        "13" => Ok(13),
-        _ => Err("Use 12 or 13.".to_owned()),
-    }
-}
-
-fn link(text: &str) -> Result<Link, String> {
-    match text.trim().to_ascii_lowercase().as_str() {
-        "static" => Ok(Link::Static),
-        "shared" | "dynamic" => Ok(Link::Shared),
-        _ => Err("Use static or shared (dynamic means shared).".to_owned()),
-    }
-}
-
-fn link_or_auto(text: &str) -> Result<Option<Link>, String> {
-    if text.trim().eq_ignore_ascii_case("auto") {
-        return Ok(None);
-    }
-    let valid = "Use auto, static or shared (dynamic means shared).";
-    link(text).map(Some).map_err(|_| valid.to_owned())
-}
-
-fn path(text: &str) -> Result<PathBuf, String> {
-    if text.starts_with('/') {
-        Ok(PathBuf::from(text).components().collect())
-    } else {
-        Err("Give an absolute path: the build does not run in the current folder.".to_owned())
-    }
-}
-
-fn paths(text: &str) -> Result<Vec<PathBuf>, String> {
-    text.trim_matches(':').split(':').map(path).collect()
 }

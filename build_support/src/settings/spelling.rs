@@ -20,6 +20,8 @@ const BUILD_TIME: &[&str] = &[
     "CUDART_LINK",
     "CUDA_ARCHS",
     "CUDA_MAJOR",
+    "PREFIXES",
+    "PORTABLE",
 ];
 
 const RUN_TIME: &[&str] = &[
@@ -33,6 +35,16 @@ const RUN_TIME: &[&str] = &[
     "LOADER_CPUS",
     "HOSTS",
     "STARTER",
+    "INTERFACE",
+    "LINK_TIMEOUT",
+    "WARN_AFTER",
+    "PORTS",
+    "SECRET",
+    "SSH",
+    "RUN_ID",
+    "SAVED_PATH",
+    "MPICH_FLAGS",
+    "OPENMPI_FLAGS",
 ];
 
 /// Fails on a near miss of a build setting: pip hides warnings, and the wheel would lack what the

@@ -5,7 +5,7 @@ mod elf;
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use crate::plan::{ComponentName, LinkInput, Plugin, Tool};
+use crate::plan::{ComponentName, LinkInput, Plugin, PluginName, Tool};
 use elf::{Import, SharedObject};
 
 /// The one symbol that a plugin exports.
@@ -111,9 +111,12 @@ fn imports(plugin: &Plugin, object: &SharedObject) -> Result<Vec<String>, String
 fn mpi_library(plugin: &Plugin) -> Option<PathBuf> {
     plugin.libraries.first().cloned().or_else(|| {
         let prefix = plugin.include_dirs.first()?.parent()?;
-        let names = ["lib/libmpi.so.12", "lib/libmpi.so.40"];
-        let mut paths = names.into_iter().map(|name| prefix.join(name));
-        paths.find(|path| path.is_file())
+        let name = match plugin.name {
+            PluginName::MpiAbi => "lib/libmpi_abi.so",
+            PluginName::MpiOpenmpi => "lib/libmpi.so.40",
+            _ => "lib/libmpi.so.12",
+        };
+        Some(prefix.join(name)).filter(|path| path.is_file())
     })
 }
 

@@ -1,4 +1,4 @@
-use alcoll_build::plan::ComponentName::Cuda;
+use alcoll_build::plan::ComponentName::{Cuda, Nccl};
 use insta::assert_snapshot;
 
 use crate::installs::SITE;
@@ -182,4 +182,36 @@ fn drivers() {
             .warnings
             .is_empty()
     );
+}
+
+#[test]
+fn toolkit_nccl_and_driver_fit_together() {
+    let both = || {
+        let machine = Machine::new().toolkit("/12", "12.4").toolkit("/13", "13.0");
+        machine.on_path("/12/bin").on_path("/13/bin")
+    };
+    let (old, new) = ("570.86.15", "580.65.06");
+    let (cu12, cu13) = ("2.21.5+cuda12.4", "2.28.9+cuda13.0");
+    let demanded = |machine: Machine| machine.set("ALCOLL_NCCL", "on");
+    for (machine, version, has_nccl) in [
+        (both(), "13.0.88", false),
+        (both().driver(old), "12.4.88", false),
+        (both().driver(old).nccl("/usr", cu12), "12.4.88", true),
+        (both().driver(new).nccl("/usr", cu12), "12.4.88", true),
+        (both().driver(new).nccl("/usr", cu13), "13.0.88", true),
+        (both().driver(old).nccl("/usr", cu13), "12.4.88", false),
+        (
+            demanded(both().driver(old).nccl("/usr", cu13)),
+            "13.0.88",
+            true,
+        ),
+    ] {
+        let plan = machine.plan().unwrap();
+        assert_eq!(
+            plan.components[&Cuda].version.as_deref(),
+            Some(version),
+            "{plan}"
+        );
+        assert_eq!(plan.components[&Nccl].enabled, has_nccl, "{plan}");
+    }
 }

@@ -11,6 +11,7 @@ mod mpi;
 mod nccl;
 mod oneapi;
 mod settings;
+mod sites;
 mod whole;
 
 use alcoll_build::plan::ComponentName;

@@ -99,6 +99,29 @@ fn layouts() {
 }
 
 #[test]
+fn the_standard_abi() {
+    let header = |standard: u32| {
+        format!(
+            "#define MPI_VERSION {standard}\n#define MPI_ABI_VERSION 1\n#define MPI_ABI_SUBVERSION 0\n"
+        )
+    };
+    let with = |machine: Machine, name: &str, standard| {
+        (machine.file(format!("/m/include/{name}"), header(standard)))
+            .plain_library("/m/lib", "libmpi_abi.so.1")
+            .set("MPI_HOME", "/m")
+    };
+    let mpich = || Machine::new().mpi("/m", MPICH);
+    assert_snapshot!(report(
+        &[Mpi],
+        [
+            ("beside MPICH's own", with(mpich(), "mpi_abi.h", 5)),
+            ("MPICH 4's draft", with(mpich(), "mpi_abi.h", 4)),
+            ("alone", with(Machine::new(), "mpi.h", 5)),
+        ]
+    ));
+}
+
+#[test]
 fn faults() {
     let stderr = [(
         "-show",

@@ -1,4 +1,4 @@
-use alcoll_build::plan::ComponentName::{Cuda, Nccl};
+use alcoll_build::plan::ComponentName::Nccl;
 use alcoll_build::plan::PluginName;
 use insta::assert_snapshot;
 
@@ -142,15 +142,4 @@ fn faults() {
             ),
         ]
     ));
-}
-
-#[test]
-fn a_required_nccl_picks_its_toolkit() {
-    let machine = deb().toolkit("/usr/local/cuda", "13.0");
-    let version = |machine: Machine| machine.plan().unwrap().components[&Cuda].version.clone();
-    assert_eq!(version(machine.clone()).unwrap(), "13.0.88");
-    assert_eq!(
-        version(machine.set("ALCOLL_NCCL", "on")).unwrap(),
-        "12.4.88"
-    );
 }

@@ -22,6 +22,11 @@ fn a_bare_machine() {
     assert_snapshot!(Machine::new().plan().unwrap());
 }
 
+#[test]
+fn the_summary_of_a_build() {
+    assert_snapshot!(equipped().plan().unwrap().summary());
+}
+
 /// The loader and `alcoll doctor` read these names.
 #[test]
 fn json() {

@@ -8,7 +8,12 @@
 
 _Static_assert(sizeof(int) == sizeof(int32_t), "counts are passed as they are");
 
-/* Handles are integers in one family and pointers in the other. */
+/* The standard ABI has no Fortran handles, but the same integers under another name. */
+#if defined(MPI_ABI)
+#define MPI_Comm_f2c MPI_Comm_fromint
+#endif
+
+/* Handles are integers in MPICH's family and pointers in the others. */
 #define WRAP(handle) ((alcoll_handle)(handle))
 #define UNWRAP(type, handle) ((type)(handle))
 

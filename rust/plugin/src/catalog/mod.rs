@@ -32,6 +32,11 @@ fn strings(list: &Value) -> impl Iterator<Item = &str> {
     items(list).filter_map(Value::as_str)
 }
 
+/// The sonames of the vendor's libraries that a plugin links.
+fn needs(plugin: &Value) -> impl Iterator<Item = &str> {
+    items(&plugin["link"]).filter_map(|input| input["soname"].as_str())
+}
+
 impl Catalog {
     /// Reads the plan in `folder`.
     pub fn open(folder: PathBuf, prefix: PathBuf, packages: Vec<PathBuf>) -> Result<Self> {
@@ -53,13 +58,33 @@ impl Catalog {
         }
     }
 
+    /// A wheel may hold a plugin once for each release of its vendor's runtime. That of the runtime
+    /// in this process comes first, then that of one which is installed.
     fn entry(&self, name: &str) -> Option<&Value> {
-        items(&self.plan["plugins"]).find(|plugin| plugin["name"] == name)
+        let builds: Vec<_> = self.builds(name).collect();
+        if let [only] = builds[..] {
+            return Some(only);
+        }
+        let is_common = |soname: &&str| builds.iter().all(|it| needs(it).any(|it| it == *soname));
+        let listed = std::env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
+        let folders = Vec::from_iter(self.wheel_folders().chain(std::env::split_paths(&listed)));
+        let is_installed = |soname: &&&str| folders.iter().any(|it| it.join(soname).exists());
+        let merit = |build: &&Value| {
+            let own = Vec::from_iter(needs(build).filter(|soname| !is_common(soname)));
+            let loaded = own.iter().filter_map(|it| dynamic::find_loaded(it)).count();
+            let installed = own.iter().filter(is_installed).count();
+            (loaded, installed == own.len(), installed)
+        };
+        builds.iter().copied().rev().max_by_key(merit)
+    }
+
+    fn builds(&self, name: &str) -> impl Iterator<Item = &Value> {
+        items(&self.plan["plugins"]).filter(move |plugin| plugin["name"] == name)
     }
 
     /// Whether the build made this plugin.
     pub fn has(&self, name: &str) -> bool {
-        self.entry(name).is_some()
+        self.builds(name).next().is_some()
     }
 
     /// The vendor's libraries that the build found for a plugin, and that are still there.
@@ -95,8 +120,7 @@ impl Catalog {
         };
         strings(&entry["warnings"])
             .for_each(|warning| log(Level::Warn, || format!("warning: {warning}")));
-        let needed = items(&entry["link"]).filter_map(|input| input["soname"].as_str());
-        let needed: Vec<_> = needed.collect();
+        let needed: Vec<_> = needs(entry).collect();
         let mpi = mpi::Family::of_plugin(name)
             .map(|family| mpi::locate(self, family))
             .transpose()?;
