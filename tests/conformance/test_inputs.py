@@ -167,6 +167,26 @@ def test_a_read_only_dlpack_tensor_is_not_written(comm):
         comm.allreduce_(Producer(x))
 
 
+class RocmProducer(Producer):
+    """What torch and CuPy export on an AMD GPU. torch's own name for that device is "cuda"."""
+
+    def __dlpack__(self, **options):
+        capsule = self.values.__dlpack__()
+        read = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+        tensor = read(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor")
+        ctypes.c_int32.from_address(tensor + 8).value = 10
+        return capsule
+
+    def __dlpack_device__(self):
+        return 10, 0
+
+
+@on_ranks(2)
+def test_a_rocm_tensor_is_refused(comm):
+    with raises(alcoll.BackendError, "AMD GPUs are not supported"):
+        comm.allreduce(RocmProducer(np.ones(3)))
+
+
 OPAQUE = [
     ml_dtypes.float8_e4m3fn,
     ml_dtypes.float8_e5m2,

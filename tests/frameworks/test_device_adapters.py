@@ -158,6 +158,19 @@ def test_jax_never_shares_a_buffer_that_the_user_may_donate(jax_streams):
 
 @pytest.mark.slow
 @needs("jax")
+def test_jax_on_an_amd_gpu_is_refused():
+    import alcoll.jax
+
+    gpu = types.SimpleNamespace(platform="gpu")
+    x = types.SimpleNamespace(devices=lambda: [gpu], __dlpack_device__=lambda: (10, 0))
+    with pytest.raises(alcoll.BackendError, match="AMD GPUs are not supported"):
+        jax_adapter._producer(x)
+    traced = jax.jit(alcoll.jax.allreduce).trace(np.ones(3, np.float32))
+    with pytest.raises(alcoll.BackendError, match="AMD GPUs are not supported"):
+        traced.lower(lowering_platforms=("rocm",))
+
+
+@needs("jax")
 def test_jax_must_not_narrow_a_result():
     with jax.enable_x64():
         x = jax.numpy.ones(1, "float64")

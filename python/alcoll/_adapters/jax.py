@@ -10,6 +10,7 @@ from alcoll import _native
 from alcoll._adapters.numpy import numpy_over
 from alcoll._adapters.protocol import (
     CUDA_TYPES,
+    ROCM_TYPE,
     Adapted,
     Allocation,
     Capsule,
@@ -18,6 +19,7 @@ from alcoll._adapters.protocol import (
     assigned,
     immutable,
     is_a,
+    refuse_rocm,
     unreachable,
 )
 from alcoll._tracing.jax import CALLS, is_tracing
@@ -108,7 +110,10 @@ def _producer(x: Any) -> "JaxProducer | None":
             "Pass one device's part, such as x.addressable_data(0)."
         )
     (device,) = devices
-    if device.platform != "gpu" or x.__dlpack_device__()[0] not in CUDA_TYPES:
+    kind = x.__dlpack_device__()[0] if device.platform == "gpu" else None
+    if kind == ROCM_TYPE:
+        refuse_rocm()
+    if kind not in CUDA_TYPES:
         raise unreachable(f"{device} in memory of kind {x.sharding.memory_kind!r}")
     return JaxProducer(x)
 

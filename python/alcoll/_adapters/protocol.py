@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, NoReturn, Protocol
 
 from alcoll._native import BackendError
 
@@ -17,6 +17,7 @@ Allocation = tuple[Capsule, Callable[[], Any]]
 
 # DLPack's device types for CUDA: device memory and managed memory.
 CUDA_TYPES = (2, 13)
+ROCM_TYPE = 10
 
 
 class Producer(Protocol):
@@ -86,6 +87,12 @@ def is_keras_variable(x: Any) -> bool:
 def immutable(kind: str) -> TypeError:
     return TypeError(
         f"cannot write to a {kind}: it is immutable. Use the form that returns a new tensor."
+    )
+
+
+def refuse_rocm(*_args: object, **_options: object) -> NoReturn:
+    raise BackendError(
+        "the tensor is in ROCm memory, and AMD GPUs are not supported. Move it to the CPU first."
     )
 
 

@@ -13,6 +13,7 @@ from jax.experimental import io_callback
 from jax.interpreters import mlir
 
 from alcoll import _native
+from alcoll._adapters.protocol import refuse_rocm
 from alcoll.jax._hooks import check_launching
 from alcoll.jax._host import check_narrow, narrowed
 from alcoll.jax._primitive import Call, collective, result_types
@@ -140,3 +141,4 @@ if jax.__version_info__ < (0, 6):
     _ffi.register_ffi_target(_IDLE, _native.xla_handler("idle"), platform="cpu", api_version=0)
 mlir.register_lowering(collective, functools.partial(_lower, _on_cpu), platform="cpu")
 mlir.register_lowering(collective, functools.partial(_lower, _on_cuda), platform="cuda")
+mlir.register_lowering(collective, refuse_rocm, platform="rocm")

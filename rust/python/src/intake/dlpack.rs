@@ -133,6 +133,11 @@ impl DLTensor {
             1 | 3 | 11 => Device::Host,
             CUDA | 13 => Device::Cuda(self.device_id),
             14 => Device::Sycl(self.device_id),
+            10 => {
+                return Err(BackendError::new_err(
+                    "the tensor is in ROCm memory, and AMD GPUs are not supported. Move it to the CPU first.",
+                ));
+            }
             other => {
                 return Err(BackendError::new_err(format!(
                     "the tensor is on a device of DLPack type {other}, which no backend reaches. Move it to the CPU first."
