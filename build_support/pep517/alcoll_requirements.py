@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -20,6 +21,8 @@ DEFAULT_MAJOR = "13"
 
 
 def missing_tools() -> list[str]:
+    if _switch("PREFIXES"):
+        return []
     return [*_nvidia(), *_mpi(), *_cmake()]
 
 
@@ -37,7 +40,8 @@ def _nvidia() -> list[str]:
     is_fallback = target in NVIDIA_GROUPS and major not in ("", target) and not _has_path("CUDA")
     has_toolkit = cuda["enabled"] and not is_fallback
     if not has_toolkit:
-        major = target or DEFAULT_MAJOR
+        driver = re.search(r"up to CUDA (\d+)", cuda.get("details", {}).get("driver", ""))
+        major = target or ("12" if driver and driver[1] == "12" else DEFAULT_MAJOR)
     if major not in NVIDIA_GROUPS:
         return []
     compiler, nccl = map(_pinned, NVIDIA_GROUPS[major])
@@ -54,7 +58,16 @@ def _nvidia() -> list[str]:
 
 
 def _mpi() -> list[str]:
-    return _pinned("mpich") if _switch("MPI") == "on" and not _verdict("MPI")["enabled"] else []
+    """One wheel at most, since they share their files. Only its headers are used."""
+    if _switch("MPI") != "on":
+        return []
+    mpi = _verdict("MPI")
+    for attempt in mpi.get("tried", []):
+        if runtime := re.fullmatch(r"it has (\S+) but no mpi\.h", attempt["rejected"] or ""):
+            family = "mpich" if runtime[1].endswith(".so.12") else "openmpi"
+            if f"mpi-{family}" not in mpi["details"]:
+                return _pinned(family)
+    return [] if mpi["enabled"] else _pinned("mpich")
 
 
 def _cmake() -> list[str]:

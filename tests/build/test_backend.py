@@ -133,6 +133,29 @@ def test_mpi_by_variable_or_config_setting():
     assert requirements(environment(), {"ALCOLL_MPI": "on"}) == GROUPS["mpich"]
 
 
+def test_an_mpi_without_headers_gets_those_of_its_family(tmp_path):
+    need("openmpi", "mpich")
+    assume_absent("MPI")
+    (tmp_path / "lib").mkdir()
+    (tmp_path / "lib/libmpi.so.40").symlink_to(ENVS / "openmpi/lib/libmpi.so.40")
+    for other, expected in [("mpich", GROUPS["openmpi"]), ("openmpi", [])]:
+        env = environment(ALCOLL_MPI="on", MPI_HOME=f"{tmp_path}:{ENVS / other}")
+        assert requirements(env) == expected
+
+
+def test_without_a_framework_the_driver_decides(target):
+    assume_absent("CUDA")
+    folder = driver_double(target.prefix / "driver", 12080)
+    (folder / "libcuda.so.1").rename(folder / "libcuda.so.570.86.15")
+    (folder / "libcuda.so.1").symlink_to("libcuda.so.570.86.15")
+    assert downloads(target, ALCOLL_NCCL="on", LD_LIBRARY_PATH=folder) == COMPILER[12] + NCCL[12]
+
+
+def test_listed_prefixes_allow_no_download(target):
+    target.add_framework("torch", 13)
+    assert downloads(target, ALCOLL_PREFIXES=target.prefix, ALCOLL_MPI="on") == []
+
+
 def test_cmake_where_oneapi_needs_it(tmp_path):
     env = environment("oneccl")
     assert requirements(env) == []

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use crate::plan::{Attempt, Component, ComponentName, LinkInput, Plugin, PluginName, Tool};
-use crate::probe::{Finding, Rejection, SharedLibrary};
+use crate::probe::{Finding, NO_MPI_HEADER, Rejection, SharedLibrary};
 use crate::remedy::{advise, rebuild_with};
 use crate::settings::Want;
 use crate::{Facts, Failure, Plan, Settings};
@@ -129,9 +129,10 @@ impl<'a> Draft<'a> {
             .iter()
             .take_while(|attempt| attempt.rejected.is_some())
         {
-            if HINTS.contains(&attempt.origin.as_str()) {
-                let Attempt { origin, place, .. } = attempt;
-                let why = attempt.rejected.as_deref().unwrap_or_default();
+            let Attempt { origin, place, .. } = attempt;
+            let why = attempt.rejected.as_deref().unwrap_or_default();
+            // Another's headers serve such an MPI.
+            if HINTS.contains(&origin.as_str()) && !why.ends_with(NO_MPI_HEADER) {
                 let text = format!("{origin} names {place}, which was passed over: {why}.");
                 self.plan.warnings.push(text);
             }
