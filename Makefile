@@ -27,11 +27,10 @@ TORCH_FROM_CONDA := $(if $(HAS_CONDA),2.6 2.7 2.8 2.9 2.10 2.12 2.13 2.14)
 export PROPTEST_RNG_SEED ?= 0
 # Or cargo would look for make's job slots.
 unexport MAKEFLAGS MFLAGS
-export MATURIN_NO_MISSING_BUILD_BACKEND_WARNING := 1
 BUILD := $(BIN)/maturin build --release --locked --interpreter $(BIN)/python --out dist
 
 .PHONY: demo plugins test quick old-frameworks torch-releases soak fuzz memcheck lint bench
-.PHONY: clean soak-elastic schedules
+.PHONY: clean soak-elastic schedules remedies
 
 demo: .venv/.alcoll
 	$(INSTALL) numpy
@@ -97,6 +96,9 @@ schedules:
 fuzz:
 	PROPTEST_RNG_SEED=$(SEED) PROPTEST_CASES=$(CASES) \
 		cargo test --locked --workspace --exclude alcoll-python fuzz
+
+remedies: .venv/.build .venv/.test .envs/conda/.ready
+	$(BIN)/pytest --verbose tests/build/remedies.py
 
 memcheck: .venv/.plugins .venv/.test
 	PYTHONPATH=tests $(BIN)/python -m soak.memcheck $(BACKENDS)
@@ -192,6 +194,7 @@ READY = && touch $@ || { echo "The toolchain in $(@D) did not install."; test -z
 	touch $@
 
 conda.actionlint := actionlint
+conda.conda := conda
 conda.openssh := openssh
 conda.horovod := 'horovod=0.28.1=cpu*' 'pytorch=2.1.*=cpu*' 'numpy<2' mpich=4.2
 # Its TensorFlow and its torch do not fit in one environment.

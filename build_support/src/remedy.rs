@@ -5,6 +5,7 @@
 
 use crate::Settings;
 use crate::plan::ComponentName;
+use crate::settings::Want;
 
 /// `steps` run in order, as one command.
 pub(crate) fn advise(sentence: &str, steps: &[&str]) -> String {
@@ -27,6 +28,11 @@ pub(crate) fn rebuild_with(
     changes: &[(&str, &str)],
 ) -> String {
     let mut all = lifted(name, settings);
+    if name == ComponentName::Nccl && settings.cuda == Want::Off {
+        all.extend(lifted(ComponentName::Cuda, settings));
+        all.push(("ALCOLL_CUDA", "on"));
+        all.dedup();
+    }
     all.extend(name.switch().map(|switch| (switch, "on")));
     all.retain(|(variable, _)| !changes.iter().any(|(changed, _)| changed == variable));
     rebuild(&[&all, changes].concat())

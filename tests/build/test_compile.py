@@ -15,6 +15,7 @@ pytestmark = pytest.mark.slow
         ("openmpi", "mpi-openmpi", "libmpi.so.40", "Open MPI"),
         ("mpich", "mpi-mpich", "libmpi.so.12", "MPICH"),
         ("impi", "mpi-mpich", "libmpi.so.12", "Intel"),
+        ("mpich", "mpi-abi", "libmpi_abi.so.1", "MPICH"),
     ],
 )
 def test_an_mpi_plugin_names_no_library_and_runs_on_its_own(tmp_path, mpi, name, library, vendor):
@@ -26,7 +27,8 @@ def test_an_mpi_plugin_names_no_library_and_runs_on_its_own(tmp_path, mpi, name,
 
 def test_three_mpis_give_one_plugin_for_each_family(tmp_path):
     built = build(tmp_path, environment("openmpi", "mpich", "impi"))
-    assert built.files == ["libalcoll_mpi_mpich.so", "libalcoll_mpi_openmpi.so", "plan.json"]
+    plugins = [f"libalcoll_mpi_{family}.so" for family in ("abi", "mpich", "openmpi")]
+    assert built.files == [*plugins, "plan.json"]
     assert "Intel" in describe(ENVS / "impi/lib/libmpi.so.12", built.plugin("mpi-mpich"))["text"]
 
 
@@ -48,7 +50,7 @@ def test_shell_text_in_a_path_is_never_run(tmp_path):
         plugin["required"] = False
         plugin["include_dirs"].append(f"/x/$(touch {tmp_path}/ran)")
     built = build(tmp_path / "out", env, plan)
-    assert built.files == ["libalcoll_mpi_mpich.so", "plan.json"]
+    assert built.files == ["libalcoll_mpi_abi.so", "libalcoll_mpi_mpich.so", "plan.json"]
     assert "nvcc cannot take a path" in built.plan["components"]["cuda"]["reason"]
     assert not (tmp_path / "ran").exists()
 

@@ -45,7 +45,7 @@ print(*mapped("alcoll_"))""")
 
 
 def test_every_plugin_and_no_vendor_library_still_runs_shm(tmp_path):
-    stranded = ("nccl", "mpi-mpich", "mpi-openmpi", "sycl", "oneccl")
+    stranded = ("nccl", "mpi-mpich", "mpi-openmpi", "mpi-abi", "sycl", "oneccl")
     copy = Copy(tmp_path, "cuda", *stranded)
     for plugin in copy.plan["plugins"]:
         plugin["libraries"] = []

@@ -94,7 +94,7 @@ def vendor_libraries(plugin):
 def test_paths_with_spaces(in_odd_paths):
     for plugin in in_odd_paths.plan["plugins"]:
         assert all("/my tools/" in folder for folder in plugin["include_dirs"])
-    assert len(in_odd_paths.files) == 4
+    assert len(in_odd_paths.files) == 5
     assert describe(in_odd_paths.plugin("nccl"))["running"] == 22809
 
 

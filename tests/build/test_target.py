@@ -89,7 +89,7 @@ def test_the_reason_reaches_the_error_and_the_doctor(target: Target, tmp_path: P
     copy = Copy(tmp_path / "installed")
     copy.plan = build(tmp_path / "out", target.environment()).plan
     copy.save()
-    remedy = "Set ALCOLL_CUDA_HOME to a CUDA 12 toolkit"
+    remedy = f"ALCOLL_CUDA=on {sys.executable} -m pip install --force-reinstall"
     # A CUDA tensor's first call loads the plugin in the same way.
     error = copy.python("-c", "import alcoll; alcoll._native.inspect_plugin('cuda')").stderr
     assert "no CUDA toolkit was found" in error and remedy in error

@@ -32,7 +32,7 @@ def check_native(env):
 def test_only_a_changed_setting_rebuilds():
     env = environment("mpich", **CHEAP)
     _, plugins = check_native(env)
-    assert list(plugins) == ["libalcoll_mpi_mpich.so"]
+    assert sorted(plugins) == ["libalcoll_mpi_abi.so", "libalcoll_mpi_mpich.so"]
     assert check_native(env) == ([], plugins)
 
     _, again = check_native(env | {"CFLAGS": "-g"})
@@ -53,7 +53,11 @@ def test_pip_shows_the_cause_of_a_failure_last(prefix, tmp_path):
     assert done.returncode != 0
     output, _, _ = done.stderr.partition("[end of output]")
     last = "\n".join(output.splitlines()[-8:])
-    assert "needs CUDA" in last and str(tmp_path) in last and "pip install 'cuda-toolkit" in last
+    assert (
+        "needs CUDA" in last
+        and str(tmp_path) in last
+        and "ALCOLL_CUDA_HOME= ALCOLL_CUDA=on pip install ." in last
+    )
 
 
 def test_pip_builds_the_sdist_in_an_empty_environment_and_fetches_mpi(prefix, tmp_path):

@@ -20,7 +20,9 @@ def command(jobs, *arguments):
 
 
 def test_doctor_finds_nccl(jobs):
-    assert json.loads(command(jobs, "doctor", "--json"))["cuda_tensors"]["backend"] == "nccl"
+    found = json.loads(command(jobs, "doctor", "--json"))
+    assert found["cuda_tensors"]["backend"] == "nccl"
+    assert found["backends"]["host-transfer"]["works"]
 
 
 @real_only

@@ -18,7 +18,7 @@ PACKAGE = Path(alcoll.__file__).parent
 
 def need_plugins(*names):
     """Skips the test if the wheel lacks these, as that of `make quick` does, or fails it in CI."""
-    toolchains = {"nccl": "cuda", "sycl": "icpx"}
+    toolchains = {"nccl": "cuda", "sycl": "icpx", "mpi-abi": "mpich"}
     need(*(toolchains.get(name, name.removeprefix("mpi-")) for name in names))
     built = {plugin["name"] for plugin in alcoll.build_info()["plugins"]}
     if missing := set(names) - built:

@@ -83,6 +83,7 @@ TESTS = [
     "launch/test_elastic.py::*_before_the_start?*-2]",
     "launch/test_ssh_as_one_host.py::*",
     "mpi/test_deadlocks.py::*mpich*",
+    "mpi/test_standard_abi.py::test_every_call*",
     "oneccl/test_deadlocks.py::*",
     "oneccl/test_starting.py::test_the_benchmark_runs*",
     "oneccl/test_starting.py::test_torchrun_after_import_torch*",

@@ -94,15 +94,19 @@ def test_a_loaded_library_is_known_by_its_symbols(mpiexec, tmp_path, mpi):
     assert output.count(f'plugin {PLUGINS[mpi]} runs on ["{library}"]') == 2, output
 
 
-@pytest.mark.parametrize(("mpi", "title"), [("mpich", "(MPICH Version: "), ("impi", "(Intel")])
-def test_a_loaded_library_of_the_standard_abi_is_refused(mpiexec, mpi, title):
+def test_a_loaded_library_of_an_unknown_abi_is_refused(mpiexec, tmp_path):
+    need("mpich")
+    # As MPICH 4's draft of the standard ABI, which lacks this call.
+    data = (ENVS / "mpich/lib/libmpi_abi.so.1").read_bytes()
+    (tmp_path / "libdraft.so").write_bytes(data.replace(b"MPI_Abi_get_v", b"MPI_Abi_got_v"))
+    (tmp_path / "mpich").symlink_to(ENVS / "mpich/lib/mpich")
     code = f"""
-        import ctypes, alcoll
-        ctypes.CDLL({str(ENVS / mpi / "lib/libmpi_abi.so.1")!r})
-        with raises(alcoll.BackendError, "libmpi_abi", {title!r}, "no plugin"):
+        import ctypes, os, alcoll
+        ctypes.CDLL({str(tmp_path / "libdraft.so")!r}, os.RTLD_LAZY)
+        with raises(alcoll.BackendError, "libdraft", "(MPICH Version: ", "no plugin"):
             alcoll.allreduce(1)
     """
-    mpiexec.check(mpi, code, 1, launcher=[])
+    mpiexec.check("mpich", code, 1, launcher=[])
 
 
 @pytest.mark.parametrize(

@@ -2,11 +2,13 @@
 
 import ctypes.util
 import json
+import os
 import sys
 from importlib import metadata
 
 import pytest
-from harness.building import driver_double
+from doubles.cuda import build as double
+from harness.building import driver_double, run
 from harness.installed import Copy
 from harness.toolchains import ENVS, ROOT, need
 
@@ -69,12 +71,14 @@ def test_the_installation_is_healthy(shell):
     assert found["build"] == alcoll.build_info()
     loaded = [name for name, plugin in found["plugins"].items() if plugin["loads"]]
     assert loaded == [plugin["name"] for plugin in found["build"]["plugins"]]
+    tried = {"shm", "tcp"} | {name for name in loaded if name.startswith(("mpi", "oneccl"))}
+    assert tried <= {name for name, outcome in found["backends"].items() if outcome["works"]}
     assert found["frameworks"]["numpy"] == metadata.version("numpy")
 
 
 def test_it_imports_no_framework_and_other_commands_do_not_pay_for_it(shell):
     script = """import sys, alcoll._cli
-assert not {"alcoll._cli.doctor_exam", "importlib.metadata"} & set(sys.modules)
+assert not {"alcoll._cli.doctor.exam", "importlib.metadata"} & set(sys.modules)
 alcoll._cli.main(["doctor"])
 assert not {"numpy", "torch", "jax", "tensorflow", "mpi4py"} & set(sys.modules)
 assert "libalcoll_" not in open("/proc/self/maps").read()"""
@@ -87,8 +91,40 @@ def test_the_text_gives_reasons_and_devices_though_the_vendor_prints(copy):
     copy.add_double("double", DOUBLE % 'write(1, "banner", 6)', HEADER)
     done = text(copy)
     assert done.returncode == 0
-    for words in ("off: no mpi.h", "Get it", "loads: Double 1.0", "device 0: Abacus, 3.0 GiB"):
+    for words in ("off: no mpi.h", "loads: Double 1.0", "device 0: Abacus, 3.0 GiB"):
         assert words in done.stdout
+    # Nothing here calls for MPI, and alcoll has no use for oneMKL.
+    assert "Get it" not in done.stdout and "mkl" not in done.stdout.lower()
+    assert done.stdout.endswith("Nothing is broken.\n")
+
+
+def test_a_backend_that_loads_but_cannot_run_is_an_error(tmp_path):
+    found = report(Copy(tmp_path, "mpi-openmpi"), OMPI_MCA_pml="absent")
+    assert found["plugins"]["mpi-openmpi"]["loads"] and found["backends"]["shm"]["works"]
+    assert not found["ok"] and found["backends"]["mpi-openmpi"]["works"] is False
+    assert "an allreduce on two ranks ended" in about(found, "mpi-openmpi")["message"]
+
+
+@pytest.mark.parametrize(
+    ("script", "words"), [("exit 0", "ended with status 0"), ("sleep 600", "did not finish")]
+)
+def test_a_launcher_that_starts_no_rank_proves_nothing(tmp_path, script, words):
+    copy = Copy(tmp_path, "mpi-mpich")
+    (tmp_path / "bin").mkdir()
+    mpiexec = tmp_path / "bin/mpiexec"
+    mpiexec.write_text(f'#!/bin/sh\n[ "$1" = --version ] && echo HYDRA && exit\n{script}\n')
+    mpiexec.chmod(0o755)
+    found = report(copy, "--timeout", "3", PATH=f"{mpiexec.parent}:/usr/bin")
+    assert not found["ok"] and words in about(found, "mpi-mpich")["message"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("gpus", "nccl"), [(1, None), (2, True)])
+def test_cuda_backends_are_tried_without_a_framework(gpus, nccl):
+    env = os.environ | double.environment() | {"DOUBLE_DEVICES": str(gpus)}
+    command = [sys.executable, "-m", "alcoll", "doctor", "--json"]
+    backends = json.loads(run(*command, env=env))["backends"]
+    assert (backends["host-transfer"]["works"], backends["nccl"]["works"]) == (True, nccl)
 
 
 def test_a_warning_shows_in_doctor_and_once_when_its_plugin_loads(copy):
@@ -106,7 +142,7 @@ def test_a_warning_shows_in_doctor_and_once_when_its_plugin_loads(copy):
     [
         ("table.abi_version = 999", "has plugin ABI 999"),
         ("raise(SIGKILL)", "crashed (Killed)"),
-        ('write(2, "no licence", 10); _exit(3)', "status 3\n  no licence"),
+        ('write(2, "no licence", 10); _exit(3)', "ended with status 3\n  no licence"),
         ("garbage", "cannot load"),
         ("missing", "cannot load"),
     ],
@@ -136,13 +172,14 @@ def test_an_absent_vendor_library_is_a_note(copy):
     copy.add_double("double", DOUBLE % "", HEADER, "-Wl,--no-as-needed", vendor)
     vendor.unlink()
     found = report(copy)
-    assert found["ok"] and "libvendor.so is not installed" in about(found, "double")["message"]
+    assert found["ok"] and "libvendor.so: cannot open" in about(found, "double")["message"]
+    assert about(found, "double")["level"] == "note"
 
 
 def test_a_damaged_plan_gets_a_remedy(copy):
     (copy.plugins / "plan.json").write_text("{")
     done = text(copy)
-    assert done.returncode == 1 and "Remedy: Reinstall alcoll." in done.stdout
+    assert done.returncode == 1 and "Remedy: Reinstall alcoll" in done.stdout
 
 
 @no_driver
@@ -151,7 +188,9 @@ def test_no_gpu_is_a_note_and_an_old_driver_an_error(tmp_path):
     assert about(report(copy), "cuda")["level"] == "note"
     found = report(copy, LD_LIBRARY_PATH=driver_double(tmp_path / "driver", 12020))
     assert not found["ok"] and found["driver"]["cuda"] == "12.2"
-    assert about(found, "cuda")["remedy"].startswith("Upgrade the driver")
+    remedy = about(found, "cuda")["remedy"]
+    for words in (tmp_path / "driver/libcuda.so.1", "libalcoll_cuda.so", "ALCOLL_CUDA_MAJOR=12"):
+        assert str(words) in remedy
 
 
 def test_it_says_which_backend_cuda_tensors_would_use(copy):
@@ -160,7 +199,7 @@ def test_it_says_which_backend_cuda_tensors_would_use(copy):
 
     assert route() == (None, "alcoll was built without CUDA")
     copy.add_double("cuda", DOUBLE % "", HEADER)
-    assert "CUDA tensors host-transfer: alcoll was built without NCCL" in text(copy).stdout
+    assert "CUDA tensors  host-transfer: alcoll was built without NCCL" in text(copy).stdout
     assert route(ALCOLL_BACKEND="nccl")[0] is None
     nccl = copy.add_double("nccl", DOUBLE % "", HEADER)
     assert route() == ("nccl", "Double 1.0 loads; ranks that share a GPU use host-transfer")
@@ -174,6 +213,7 @@ def test_the_launcher_is_read_without_joining_its_job(copy):
     job |= {"MASTER_ADDR": "localhost", "MASTER_PORT": "29500"}
     launcher = report(copy, **job)["launcher"]
     assert (launcher["rank"], launcher["size"]) == (1, 2)
+    assert text(copy, **job).stdout.endswith("No fault was found. Not tried: shm, tcp.\n")
     found = report(copy, **job | {"RANK": "first"})
     assert not found["ok"] and "RANK" in about(found, "launcher")["message"]
 
@@ -185,4 +225,4 @@ def test_an_mpiexec_without_its_plugin_is_a_warning(copy, mpi, plugin):
     need(mpi)
     found = report(copy, PATH=ENVS / mpi / "bin")
     assert (found["mpiexec"]["plugin"], found["mpiexec"]["built"]) == (plugin, False)
-    assert found["ok"] and "ALCOLL_MPI_HOME" in about(found, "mpiexec")["remedy"]
+    assert found["ok"] and f" MPI_HOME={ENVS / mpi}" in about(found, "mpiexec")["remedy"]

@@ -40,7 +40,8 @@ pub fn build(sources: &Path, out: &Path) -> Result<Plan, Failure> {
 /// An installer removes what it has unpacked, and anyone could then put other code there.
 fn checkout(sources: &Path, settings: &Settings) -> Option<PathBuf> {
     let root = sources.join("../..").canonicalize().ok()?;
-    let is_temporary = settings.under_installer && root.starts_with(std::env::temp_dir());
+    let is_unpacked = root.starts_with(std::env::temp_dir()) || root.join("PKG-INFO").exists();
+    let is_temporary = settings.under_installer && is_unpacked;
     (!is_temporary && root.to_str().is_some()).then_some(root)
 }
 

@@ -6,7 +6,7 @@ from ctypes import c_char_p, c_int32, c_int64, c_uint8, c_uint16, c_uint32, c_ui
 
 INT, UINT, FLOAT, BFLOAT, COMPLEX, BOOL = 0, 1, 2, 4, 5, 6
 
-_CPU = 1
+_CPU, _CUDA = 1, 2
 _CAPSULE_NAME = b"dltensor_versioned"
 
 _Deleter = ctypes.CFUNCTYPE(None, c_void_p)
@@ -61,28 +61,36 @@ _destructor = _Deleter(_destroy)
 
 
 class Vector:
-    """`count` writable, uninitialised elements of a DLPack type code and width."""
+    """`count` writable, uninitialised elements of a DLPack type code and width.
 
-    def __init__(self, code: int, itemsize: int, count: int) -> None:
+    With `on_gpu`, they are the caller's, on the CUDA device of that index at that address.
+    """
+
+    def __init__(
+        self, code: int, itemsize: int, count: int, on_gpu: tuple[int, int] | None = None
+    ) -> None:
         self._code, self._bits = code, 8 * itemsize
         self._shape, self._stride = c_int64(count), c_int64(1)
         capacity = 1 << (count * itemsize).bit_length()
         self._home = _spare[capacity]
         self._data = self._home.pop() if self._home else (ctypes.c_char * capacity)()
         self.memory = memoryview(self._data).cast("B")[: count * itemsize]
+        self._device = (_CUDA, on_gpu[0]) if on_gpu else (_CPU, 0)
+        self._address = on_gpu[1] if on_gpu else ctypes.addressof(self._data)
 
     def __del__(self) -> None:
         self._home.append(self._data)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return _CPU, 0
+        return self._device
 
     def __dlpack__(self, **_: object) -> object:
         managed = _Managed(
             major=1,
             deleter=_deleter,
-            data=ctypes.addressof(self._data),
-            device_type=_CPU,
+            data=self._address,
+            device_type=self._device[0],
+            device_id=self._device[1],
             ndim=1,
             code=self._code,
             bits=self._bits,

@@ -67,6 +67,8 @@ impl Route {
 pub struct Capabilities {
     bytes: [u8; BYTES],
     library: Option<&'static Plugin>,
+    /// In full: a remedy's command is too long for `bytes`, and suits only this host.
+    text: String,
     /// The process warns of a fallback to host-transfer only once.
     warned: &'static Once,
 }
@@ -112,11 +114,18 @@ impl Capabilities {
         bytes[0] = preference.on(accelerator.device) as u8;
         bytes[4..8].copy_from_slice(&version.to_le_bytes());
         bytes[8..TEXT_START].copy_from_slice(&accelerator.place.to_le_bytes());
-        let len = text.len().min(BYTES - TEXT_START);
-        bytes[TEXT_START..][..len].copy_from_slice(&text.as_bytes()[..len]);
+        let cause = text
+            .split_once(":\n")
+            .and_then(|(it, _)| it.rsplit_once(". "));
+        let sent = cause.map_or(text.clone(), |(it, _)| {
+            format!("{it}. Run alcoll doctor there.")
+        });
+        let len = sent.len().min(BYTES - TEXT_START);
+        bytes[TEXT_START..][..len].copy_from_slice(&sent.as_bytes()[..len]);
         Self {
             bytes,
             library,
+            text,
             warned,
         }
     }
@@ -142,7 +151,12 @@ impl Capabilities {
         let mut places: Vec<_> = all.iter().map(|it| it.place).collect();
         places.sort_unstable();
         let obstacle = if let Some(it) = all.iter().find(|it| it.version == [0; 4]) {
-            let text = format!("on rank {}, {}", it.rank, it.text);
+            let text = if it.rank == at.rank {
+                &self.text
+            } else {
+                &it.text
+            };
+            let text = format!("on rank {}, {text}", it.rank);
             if !insist.is_empty() {
                 bail!(Backend, "{text}");
             }
@@ -160,7 +174,7 @@ impl Capabilities {
         if let Some(obstacle) = obstacle {
             if at.rank == 0 {
                 let text = format!(
-                    "device tensors use backend host-transfer, because {obstacle} Set ALCOLL_BACKEND=host-transfer to choose it in silence."
+                    "device tensors use backend host-transfer (ALCOLL_BACKEND=host-transfer chooses it in silence), because {obstacle}"
                 );
                 self.warned.call_once(|| log(Level::Warn, || text));
             }

@@ -5,10 +5,13 @@
 pub mod abi;
 mod catalog;
 pub mod dynamic;
+mod installer;
 pub mod oneccl;
 mod plugin;
+mod remedies;
 mod state;
 pub mod vendor_comm;
 
 pub use catalog::{Catalog, Family};
+pub use installer::{Installer, Python};
 pub use plugin::{Device, Plugin, Versions};

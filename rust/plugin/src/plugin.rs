@@ -2,11 +2,13 @@
 
 use std::ffi::{CStr, c_char};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use alcoll_core::{Error, ErrorKind, Result, bail};
 
 use crate::abi::{self, Status, Table};
-use crate::dynamic;
+use crate::dynamic::{self, file_name};
+use crate::installer::Installer;
 
 /// Calls a function of a plugin's table, and turns a failure into an error.
 ///
@@ -27,6 +29,9 @@ pub struct Plugin {
     pub name: String,
     /// The vendor's shared libraries that it runs on.
     pub libraries: Vec<PathBuf>,
+    /// For the remedies in its errors.
+    pub installer: Arc<Installer>,
+    file: PathBuf,
     #[doc(hidden)]
     pub table: &'static Table,
 }
@@ -56,7 +61,7 @@ fn text(field: &[c_char]) -> String {
 
 impl Plugin {
     /// Loads the plugin's own file, after the libraries that it should use.
-    pub fn open(name: &str, file: &Path) -> Result<Self> {
+    pub(crate) fn open(name: &str, file: &Path, installer: &Arc<Installer>) -> Result<Self> {
         type Entry = unsafe extern "C" fn() -> *const Table;
         let entry = dynamic::open(file, false).and_then(|library| {
             // SAFETY: this is the type in the header.
@@ -64,10 +69,17 @@ impl Plugin {
         });
         let entry = match entry {
             Ok(entry) => entry,
-            Err(reason) => bail!(
-                Backend,
-                "cannot load the {name} plugin: {reason}. Install the library that it was built for (for CUDA and NCCL: pip install 'alcoll[cuda]'), or reinstall alcoll here; alcoll doctor shows what was built."
-            ),
+            Err(reason) => {
+                let absent = reason.split_once(": cannot open shared object file");
+                let remedy = match absent.filter(|(absent, _)| Path::new(absent) != file) {
+                    Some((soname, _)) => installer.provide(soname),
+                    None if reason.contains("undefined symbol") || reason.contains("version `") => {
+                        installer.rebuild("Build for the libraries that are here", "")
+                    }
+                    None => installer.reinstall(),
+                };
+                bail!(Backend, "cannot load the {name} plugin: {reason}. {remedy}")
+            }
         };
         // SAFETY: the entry gives a static table, which starts with its version in every ABI.
         unsafe {
@@ -76,14 +88,17 @@ impl Plugin {
             if version != abi::ABI_VERSION as u32 {
                 bail!(
                     Backend,
-                    "{} has plugin ABI {version}, and this alcoll needs {}. Reinstall alcoll.",
+                    "{} has plugin ABI {version}, and this alcoll needs {}. {}",
                     file.display(),
-                    abi::ABI_VERSION
+                    abi::ABI_VERSION,
+                    installer.reinstall()
                 );
             }
             Ok(Self {
                 name: name.to_owned(),
                 libraries: Vec::new(),
+                installer: installer.clone(),
+                file: file.to_owned(),
                 table: &*table,
             })
         }
@@ -102,17 +117,18 @@ impl Plugin {
     fn failure(&self, status: Status) -> Error {
         // SAFETY: after a failure the plugin has a C string for this thread.
         let reason = unsafe { self.table.last_error.map(|get| CStr::from_ptr(get())) };
-        let reason = reason.unwrap_or_default().to_string_lossy();
+        // Owned, since a remedy may call the plugin again.
+        let reason = reason.unwrap_or_default().to_string_lossy().into_owned();
         let remedy = match status {
             abi::NO_DRIVER => {
-                " Install the GPU's driver; in a container, pass the GPU in (docker run --gpus all)."
+                " Install the GPU's driver; in a container, pass the GPU in (docker run --gpus all).".into()
             }
-            abi::STUB_DRIVER => " Take the toolkit's stubs folder out of LD_LIBRARY_PATH.",
-            abi::OLD_DRIVER => " Upgrade the driver, or build alcoll with an older toolkit.",
+            abi::STUB_DRIVER => format!(" {}", self.installer.stub_driver()),
+            abi::OLD_DRIVER => format!(" {}", self.old_driver()),
             abi::NO_MEMORY => {
-                " Leave some device memory outside the framework's cache, or use smaller tensors."
+                " Leave some device memory outside the framework's cache, or use smaller tensors.".into()
             }
-            _ => "",
+            _ => String::new(),
         };
         let kind = match status {
             abi::NO_MEMORY => ErrorKind::Memory,
@@ -120,6 +136,16 @@ impl Plugin {
         };
         let reason = reason.trim_end().trim_end_matches('.');
         Error::new(kind, format!("{}: {reason}.{remedy}", self.name))
+    }
+
+    fn old_driver(&self) -> String {
+        let is_cudart = |path: &&PathBuf| file_name(path).starts_with("libcudart");
+        let runtime = self.libraries.iter().find(is_cudart).unwrap_or(&self.file);
+        // SAFETY: it holds only integers.
+        let mut found: abi::Versions = unsafe { std::mem::zeroed() };
+        // SAFETY: the call fills the struct. Its status goes unchecked, or a failure would recur.
+        (self.table.versions).map(|versions| unsafe { versions(&mut found) });
+        self.installer.old_driver(runtime, found.driver)
     }
 
     #[cold]

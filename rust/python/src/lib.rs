@@ -43,7 +43,7 @@ mod _native {
         graph::{describe, next_call, tensorflow_register, xla_handler, xla_register},
         handle::Handle,
         intake::nesting::{flatten, unflatten},
-        plugins::{DeviceInfo, devices, inspect_plugin},
+        plugins::{DeviceInfo, devices, inspect_plugin, localize_remedy, remedy_for},
         session::regroup::{Change, admit, elastic_news, epoch, is_newcomer, min_ranks, regroup},
         session::rescue::Rescue,
         session::{PyCommunicator, fail_at_exit, identity, init, shutdown, world},

@@ -3,24 +3,50 @@
 use std::path::PathBuf;
 
 use alcoll_core::{Error, ErrorKind};
-use alcoll_plugin::{Catalog, Device, Plugin};
+use alcoll_plugin::{Catalog, Device, Installer, Plugin};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
 use crate::dict::dict;
 use crate::errors::raise;
 
-pub fn catalog(py: Python<'_>) -> alcoll_core::Result<Catalog> {
-    let places = || -> PyResult<(PathBuf, _, _)> {
-        let (sys, module) = (py.import("sys")?, py.import("alcoll._native")?);
-        let path = sys.getattr("path")?.try_iter()?;
-        let packages = path.filter_map(|entry| entry.ok()?.extract().ok());
-        let (extension, prefix) = (module.getattr("__file__")?, sys.getattr("prefix")?);
-        Ok((extension.extract()?, prefix.extract()?, packages.collect()))
+/// The folder of the plugins, and the Python that they are installed for.
+fn installation(py: Python<'_>) -> PyResult<(PathBuf, alcoll_plugin::Python)> {
+    let (sys, module) = (py.import("sys")?, py.import("alcoll._native")?);
+    let path = sys.getattr("path")?.try_iter()?;
+    let python = alcoll_plugin::Python {
+        // An embedded Python may have none.
+        program: (sys.getattr("executable")?.extract()).unwrap_or_else(|_| "python".into()),
+        prefix: sys.getattr("prefix")?.extract()?,
+        packages: (path.filter_map(|entry| entry.ok()?.extract().ok())).collect(),
     };
-    let (extension, prefix, packages) =
-        places().map_err(|error| Error::new(ErrorKind::Backend, error.to_string()))?;
-    Catalog::open(extension.with_file_name("plugins"), prefix, packages)
+    let extension: PathBuf = module.getattr("__file__")?.extract()?;
+    Ok((extension.with_file_name("plugins"), python))
+}
+
+pub fn catalog(py: Python<'_>) -> alcoll_core::Result<Catalog> {
+    let found = installation(py).map_err(|error| Error::new(ErrorKind::Backend, error.to_string()));
+    found.and_then(|(folder, python)| Catalog::open(folder, python))
+}
+
+/// `text`, with the command that ends it adapted to this installation.
+#[pyfunction]
+pub fn localize_remedy(py: Python<'_>, text: &str) -> PyResult<String> {
+    Ok(match catalog(py) {
+        Ok(catalog) => catalog.installer.localize(text),
+        Err(_) => Installer::without_plan(installation(py)?.1).localize(text),
+    })
+}
+
+/// How to get a plugin for a component, or for the MPI at `prefix`.
+#[pyfunction]
+#[pyo3(signature = (component, prefix=None))]
+pub fn remedy_for(py: Python<'_>, component: &str, prefix: Option<PathBuf>) -> PyResult<String> {
+    let installer = catalog(py).map_err(raise)?.installer;
+    Ok(prefix.map_or_else(
+        || installer.enable(component),
+        |it| installer.enable_mpi(&it),
+    ))
 }
 
 pub fn load(py: Python<'_>, name: &str) -> PyResult<&'static Plugin> {

@@ -170,6 +170,34 @@ CUresult cuCtxPopCurrent(CUcontext *context) {
     return CUDA_SUCCESS;
 }
 
+/* What `alcoll doctor` makes its tensor with, on the legacy stream. */
+
+CUresult cuMemAlloc(CUdeviceptr *address, size_t bytes) {
+    if (stack.empty()) return CUDA_ERROR_INVALID_CONTEXT;
+    *address = reinterpret_cast<CUdeviceptr>(allocate_now(selected_device(), bytes));
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemsetD32(CUdeviceptr address, unsigned value, size_t count) {
+    enqueue(stream_of(nullptr), [=](Stream &on) {
+        char *to = touch(on, reinterpret_cast<void *>(address), 4 * count, WRITE, "cuMemsetD32");
+        std::fill_n(reinterpret_cast<unsigned *>(to), count, value);
+    });
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemcpyDtoH(void *to, CUdeviceptr from, size_t bytes) {
+    finish(stream_of(nullptr), [=](Stream &on) {
+        std::memcpy(to, touch(on, reinterpret_cast<void *>(from), bytes, READ, "cuMemcpyDtoH"), bytes);
+    });
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxSynchronize() {
+    if (stack.empty()) return CUDA_ERROR_INVALID_CONTEXT;
+    return synchronize_device(selected_device()), CUDA_SUCCESS;
+}
+
 CUresult cuStreamWriteValue32(CUstream stream, CUdeviceptr address, cuuint32_t value,
                               unsigned flags) {
     uint32_t *flag = flag_at(address, "cuStreamWriteValue32");

@@ -104,7 +104,8 @@ impl Accelerator {
             if library.table.comm_launch.is_none() {
                 bail!(
                     Backend,
-                    "the oneccl plugin was built for host memory only. Reinstall alcoll with icpx at hand."
+                    "the oneccl plugin was built for host memory only. {}",
+                    library.installer.enable("sycl")
                 );
             }
             Ok(library)

@@ -1,27 +1,27 @@
 //! The plugins that a build shipped, and where their libraries are at run time.
 
+mod family;
 mod mpi;
 mod symbols;
 
-pub use mpi::Family;
+pub use family::Family;
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use alcoll_core::{Level, Result, bail, lock, log};
 use serde_json::Value;
 
 use crate::dynamic::{self, file_name};
+use crate::installer::{Installer, Python};
 use crate::{plugin::Plugin, state::STATE};
 
 /// The plugin folder of an installation, with the plan that built it.
 #[derive(Clone)]
 pub struct Catalog {
     folder: PathBuf,
-    plan: Value,
-    /// Python's `sys.prefix`, below which wheels put MPI and oneAPI.
-    prefix: PathBuf,
-    /// Python's `sys.path`, in which wheels put NVIDIA's libraries.
-    packages: Vec<PathBuf>,
+    /// It holds the plan.
+    pub installer: Arc<Installer>,
 }
 
 fn items(list: &Value) -> impl Iterator<Item = &Value> {
@@ -39,21 +39,20 @@ fn needs(plugin: &Value) -> impl Iterator<Item = &str> {
 
 impl Catalog {
     /// Reads the plan in `folder`.
-    pub fn open(folder: PathBuf, prefix: PathBuf, packages: Vec<PathBuf>) -> Result<Self> {
+    pub fn open(folder: PathBuf, python: Python) -> Result<Self> {
         let file = folder.join("plan.json");
         let text = std::fs::read(&file).map_err(|error| error.to_string());
         match text.and_then(|text| serde_json::from_slice(&text).map_err(|error| error.to_string()))
         {
             Ok(plan) => Ok(Self {
                 folder,
-                plan,
-                prefix,
-                packages,
+                installer: Arc::new(Installer { python, plan }),
             }),
             Err(reason) => bail!(
                 Backend,
-                "cannot read {}: {reason}. Reinstall alcoll.",
-                file.display()
+                "cannot read {}: {reason}. {}",
+                file.display(),
+                Installer::without_plan(python).reinstall()
             ),
         }
     }
@@ -79,7 +78,7 @@ impl Catalog {
     }
 
     fn builds(&self, name: &str) -> impl Iterator<Item = &Value> {
-        items(&self.plan["plugins"]).filter(move |plugin| plugin["name"] == name)
+        items(&self.installer.plan["plugins"]).filter(move |plugin| plugin["name"] == name)
     }
 
     /// Whether the build made this plugin.
@@ -94,14 +93,9 @@ impl Catalog {
     }
 
     /// What the build said about a component that it left out.
-    fn why_missing(&self, component: &str) -> String {
-        let entry = &self.plan["components"][component];
-        let sentences = [&entry["reason"], &entry["remedy"]]
-            .into_iter()
-            .filter_map(Value::as_str);
-        sentences
-            .map(|sentence| format!(" {}.", sentence.trim_end_matches('.')))
-            .collect()
+    fn why_missing(&self, component: &str) -> &str {
+        let reason = self.installer.plan["components"][component]["reason"].as_str();
+        reason.unwrap_or_default().trim_end_matches('.')
     }
 
     /// Loads a plugin and its libraries, once. The build's warnings about it are shown then.
@@ -112,22 +106,31 @@ impl Catalog {
         }
         let entry = self.entry(name).unwrap_or(&Value::Null);
         let Some(file) = entry["file"].as_str() else {
+            // NCCL's is of no use without CUDA's.
+            let component = match name.split('-').next().unwrap_or(name) {
+                "nccl" if !self.has("cuda") => "cuda",
+                component => component,
+            };
             bail!(
                 Backend,
-                "alcoll was built without the {name} plugin.{}",
-                self.why_missing(name.split('-').next().unwrap_or(name))
+                "alcoll was built without the {name} plugin: {}. {}",
+                self.why_missing(component),
+                self.installer.enable(component)
             );
         };
-        strings(&entry["warnings"])
-            .for_each(|warning| log(Level::Warn, || format!("warning: {warning}")));
+        for warning in strings(&entry["warnings"]) {
+            log(Level::Warn, || {
+                format!("warning: {}", self.installer.localize(warning))
+            });
+        }
         let needed: Vec<_> = needs(entry).collect();
-        let mpi = mpi::Family::of_plugin(name)
+        let mpi = Family::of_plugin(name)
             .map(|family| mpi::locate(self, family))
             .transpose()?;
         if mpi.is_none() {
             needed.iter().for_each(|soname| self.prefer_wheel(soname));
         }
-        let mut plugin = Plugin::open(name, &self.folder.join(file))?;
+        let mut plugin = Plugin::open(name, &self.folder.join(file), &self.installer)?;
         crate::oneccl::check_release(&plugin)?;
         let loaded_as = |soname: &&str| dynamic::find_loaded(soname);
         plugin.libraries = mpi.map_or_else(
@@ -154,10 +157,11 @@ impl Catalog {
 
     fn wheel_folders(&self) -> impl Iterator<Item = PathBuf> {
         let list = |folder: &PathBuf| folder.join("nvidia").read_dir().ok();
-        let vendored = self.packages.iter().filter_map(list).flatten().flatten();
+        let python = &self.installer.python;
+        let vendored = python.packages.iter().filter_map(list).flatten().flatten();
         vendored
             .map(|package| package.path().join("lib"))
-            .chain([self.prefix.join("lib")])
+            .chain([python.prefix.join("lib")])
     }
 }
 

@@ -1,4 +1,4 @@
-"""`alcoll doctor`: show what was built and what works here. `doctor_exam` finds out."""
+"""`alcoll doctor`: show what was built and what works here. `exam` finds out."""
 
 from __future__ import annotations
 
@@ -6,14 +6,14 @@ import argparse
 from collections.abc import Iterator
 from typing import Any
 
-_LABEL_WIDTH = 13
+_LABEL_WIDTH = 14
 
 
 def add_parser(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
     parser = subparsers.add_parser(
         "doctor",
-        help="show what was built, what loads here, and how to fix the rest",
-        description="Show what was built, what loads here, and a remedy for each problem.",
+        help="show what was built, what works here, and how to fix the rest",
+        description="Show what was built, try each backend, and give a remedy for each problem.",
         epilog="The exit status is 1 if something that should work here is broken.",
         allow_abbrev=False,
     )
@@ -23,7 +23,7 @@ def add_parser(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) 
         type=seconds,
         default=20.0,
         metavar="SECONDS",
-        help="how long a plugin may take to load (default: 20)",
+        help="how long the plugins may take to load, and each backend to run (default: 20)",
     )
     parser.set_defaults(handler=_doctor)
 
@@ -37,9 +37,9 @@ def seconds(text: str) -> float:
 def _doctor(args: argparse.Namespace) -> int:
     import json
 
-    from alcoll._cli import doctor_exam
+    from alcoll._cli.doctor import exam
 
-    report = doctor_exam.examine(args.timeout)
+    report = exam.examine(args.timeout)
     print(json.dumps(report, indent=2) if args.json else "\n".join(_lines(report)))
     return 0 if report["ok"] else 1
 
@@ -59,10 +59,13 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
 
     yield "\nBuild"
     for name, part in (report["build"] or {}).get("components", {}).items():
+        if name == "mkl":
+            # Frameworks may need it, but alcoll does not.
+            continue
         if part["enabled"]:
             yield _row(name, f"on, {part['version'] or 'version unknown'}", part["reason"])
         else:
-            yield _row(name, f"off: {part['reason']}", part["remedy"])
+            yield _row(name, f"off: {part['reason']}")
 
     yield "\nPlugins"
     for name, plugin in report["plugins"].items():
@@ -73,7 +76,16 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
         devices += map(_device, plugin["devices"] or [])
         yield _row(name, f"loads: {plugin['version']}", *plugin["libraries"], *devices)
     if not report["plugins"]:
-        yield _row("none", "shm, the backend for one host, needs none")
+        yield _row("none", "host tensors need none")
+
+    yield "\nBackends, by an allreduce on two ranks"
+    for name, outcome in report["backends"].items():
+        if outcome["works"] is None:
+            yield _row(name, f"not tried: {outcome['detail']}")
+        elif outcome["works"]:
+            yield _row(name, f"works {outcome['detail']}".rstrip())
+        else:
+            yield _row(name, "fails; see below")
 
     yield "\nThis machine"
     driver, job, mpiexec = report["driver"], report["launcher"], report["mpiexec"]
@@ -102,6 +114,14 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
     if report["findings"]:
         yield "\nFindings"
     for finding in report["findings"]:
-        remedy = finding["remedy"] and f"Remedy: {finding['remedy']}"
+        # Nothing here needs what a note is about, so its remedy is only in the JSON.
+        is_shown = finding["remedy"] and finding["level"] != "note"
+        remedy = f"Remedy: {finding['remedy']}" if is_shown else None
         yield _row(finding["level"], f"{finding['subject']}: {finding['message']}", remedy)
-    yield "\nNothing is broken." if report["ok"] else "\nSomething is broken: see the errors above."
+    untried = [name for name, outcome in report["backends"].items() if outcome["works"] is None]
+    if not report["ok"]:
+        yield "\nSomething is broken: see the errors above."
+    elif untried:
+        yield f"\nNo fault was found. Not tried: {', '.join(untried)}."
+    else:
+        yield "\nNothing is broken."

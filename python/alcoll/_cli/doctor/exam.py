@@ -6,21 +6,22 @@ import contextlib
 import json
 import os
 import re
+import shlex
 import shutil
-import signal
-import subprocess
 import sys
-import tempfile
 import time
 from typing import Any
 
 import alcoll
 from alcoll import _native
+from alcoll._cli.doctor import trials
+from alcoll._cli.doctor.child import Child, describe_failure, python
 
 Facts = dict[str, Any]
 
 _LEVELS = ("error", "warning", "note")
 _NVIDIA_PLUGINS = ("cuda", "nccl")
+_INTEL_PLUGINS = ("sycl", "oneccl")
 
 # Each framework, and the distributions that provide it.
 _FRAMEWORKS = {
@@ -29,68 +30,26 @@ _FRAMEWORKS = {
     "jax": ("jax",),
     "cupy": ("cupy-cuda13x", "cupy-cuda12x", "cupy"),
     "tensorflow": ("tensorflow", "tensorflow-cpu", "tf-nightly"),
+    "dpctl": ("dpctl",),
     "mpi4py": ("mpi4py",),
 }
 
 # What each plugin's launchers print for --version.
 _MPIEXECS = {"mpi-openmpi": r"Open ?MPI|OpenRTE", "mpi-mpich": r"HYDRA|Intel\(R\) MPI|MVAPICH"}
 
-_RUNTIMES = {
-    "cuda": "pip install 'alcoll[cuda]'",
-    "nccl": "pip install 'alcoll[cuda]'",
-    "sycl": "pip install the build's release of intel-sycl-rt, or source oneAPI's setvars.sh",
-    "oneccl": "pip install 'oneccl==2021.17.*', or source oneAPI's setvars.sh",
-}
-
-# The child skips `site` to start fast, so it is told the folders in which the loader looks. The
-# answer gets a descriptor to itself, since vendors print; their exit handlers are not run.
+# The answer gets a descriptor to itself, since vendors print; their exit handlers are not run.
 _INSPECT = """
-import sys
-name, sys.prefix, *sys.path[:] = sys.argv[1:]
-import json, os
+import json
 answer = os.dup(1)
 os.dup2(2, 1)
 from alcoll import _native
 try:
-    facts = _native.inspect_plugin(name)
+    facts = _native.inspect_plugin(sys.argv[1])
 except _native.BackendError as error:
     facts = {"error": str(error)}
 os.write(answer, json.dumps(facts).encode())
 os._exit(0)
 """
-
-
-class _Child:
-    """A program that may crash or hang. It writes to files, which no grandchild can hold up."""
-
-    def __init__(self, stack: contextlib.ExitStack, *command: str) -> None:
-        self._out = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-        self._err = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-        self._process = subprocess.Popen(
-            command,
-            stdin=subprocess.DEVNULL,
-            stdout=self._out,
-            stderr=self._err,
-            start_new_session=True,
-        )
-        stack.callback(self._kill)
-
-    def _kill(self) -> None:
-        if self._process.poll() is None:
-            os.killpg(self._process.pid, signal.SIGKILL)
-            # A process that is stuck in a driver outlives even SIGKILL.
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                self._process.wait(1)
-
-    def finish(self, deadline: float) -> tuple[int | None, str, str]:
-        """The exit status, or `None` if it is still running, and both streams."""
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(max(deadline - time.monotonic(), 0))
-        out, err = (
-            os.pread(file.fileno(), 1 << 20, 0).decode(errors="replace")
-            for file in (self._out, self._err)
-        )
-        return self._process.returncode, out, err
 
 
 class _Findings(list[Facts]):
@@ -107,12 +66,11 @@ def examine(timeout: float) -> Facts:
     """The whole report. Loads no plugin and no framework into this process."""
     findings = _Findings()
     plan = _plan(findings)
-    files = {plugin["name"]: plugin["file"] for plugin in plan["plugins"]} if plan else {}
+    names = dict.fromkeys(plugin["name"] for plugin in plan["plugins"]) if plan else {}
     deadline = time.monotonic() + timeout
     with contextlib.ExitStack() as stack:
         # One process each: two MPIs cannot share one, and a vendor's library may crash or hang.
-        inspect = (sys.executable, "-S", "-c", _INSPECT)
-        children = {name: _Child(stack, *inspect, name, sys.prefix, *sys.path) for name in files}
+        children = {name: Child(stack, python(_INSPECT, name)) for name in names}
         frameworks = _frameworks()
         mpiexec = _mpiexec(stack, deadline)
         plugins = {name: _plugin(child, deadline) for name, child in children.items()}
@@ -120,16 +78,22 @@ def examine(timeout: float) -> Facts:
     driver = _driver(plugins)
     # Without its hardware or its launcher, nobody here would miss a plugin's library.
     wanted = set(_NVIDIA_PLUGINS) if any(driver.values()) else set()
-    if mpiexec:
+    if frameworks["dpctl"] or "+xpu" in (frameworks["torch"] or ""):
+        wanted.update(_INTEL_PLUGINS)
+    if mpiexec and plan:
         mpiexec["built"] = mpiexec["plugin"] in plugins
         wanted.add(mpiexec["plugin"])
         _judge_mpiexec(findings, mpiexec)
     for name, plugin in plugins.items():
-        _judge_plugin(findings, name, files[name], plugin, name in wanted)
-    if plan and driver["nvidia"] and "cuda" not in plugins:
-        message = "there is an NVIDIA driver, but alcoll was built without CUDA"
-        findings.add("warning", "cuda", message, "Reinstall alcoll with ALCOLL_CUDA=on.")
+        _judge_plugin(findings, name, plugin, name in wanted)
+    if plan:
+        _judge_gaps(findings, plan, wanted.difference(plugins))
     launcher = _launcher(findings)
+    is_in_job = launcher is None or launcher["launcher"] != "no launcher"
+    backends = trials.run(plugins, mpiexec, is_in_job, timeout)
+    for name, outcome in backends.items():
+        if outcome["works"] is False:
+            _judge_failure(findings, name, outcome["detail"])
 
     return {
         "ok": all(finding["level"] != "error" for finding in findings),
@@ -138,6 +102,7 @@ def examine(timeout: float) -> Facts:
         "python": sys.version.split()[0],
         "build": plan,
         "plugins": plugins,
+        "backends": backends,
         "driver": driver,
         "cuda_tensors": _cuda_route(plugins),
         "launcher": launcher,
@@ -151,47 +116,59 @@ def _plan(findings: _Findings) -> Facts | None:
     try:
         plan = alcoll.build_info()
     except (OSError, ValueError) as error:
-        findings.add("error", "build", f"cannot read plan.json: {error}", "Reinstall alcoll.")
+        findings.add("error", "build", f"cannot read plan.json: {error}", _reinstall())
         return None
     for warning in plan["warnings"]:
         # These hold their own remedies.
-        findings.add("warning", "build", warning, None)
+        findings.add("warning", "build", _native.localize_remedy(warning), None)
     return plan
 
 
-def _plugin(child: _Child, deadline: float) -> Facts:
+def _reinstall(sentence: str = "Reinstall alcoll") -> str:
+    return _native.localize_remedy(f"{sentence}:\n  pip install alcoll")
+
+
+def _plugin(child: Child, deadline: float) -> Facts:
     status, out, err = child.finish(deadline)
     if status == 0 and out:
         facts: Facts = json.loads(out)
         return {"loads": "error" not in facts} | facts
-    if status is None:
-        what = "did not finish in time"
-    elif status < 0:
-        what = f"crashed ({signal.strsignal(-status)})"
-    else:
-        what = f"ended the process with status {status}"
-    last_words = "".join(f"\n  {line}" for line in err.splitlines()[-3:])
-    return {
-        "loads": False,
-        "error": f"loading it {what}{last_words}\nCheck the vendor's driver and the libraries in "
-        "LD_LIBRARY_PATH, or reinstall alcoll here. --timeout allows a slow driver more time.",
-    }
+    remedy = _reinstall(
+        "Check the vendor's driver and the libraries in LD_LIBRARY_PATH. --timeout allows a slow "
+        "driver more time. Or reinstall alcoll"
+    )
+    return {"loads": False, "error": f"loading it {describe_failure(status, err)}\n{remedy}"}
 
 
-def _judge_plugin(findings: _Findings, name: str, file: str, plugin: Facts, wanted: bool) -> None:
+def _judge_plugin(findings: _Findings, name: str, plugin: Facts, wanted: bool) -> None:
     if error := plugin.get("error"):
-        level = "error" if wanted else "note"
-        absent = re.search(r"([^\s/]+): cannot open shared object file", error)
-        if error.startswith("no library of"):
-            findings.add_error_text(level, name, error, "Install that MPI.")
-        elif absent and absent[1] != file:
-            remedy = _RUNTIMES.get(name, "Add its folder to LD_LIBRARY_PATH.")
-            findings.add(level, name, f"{absent[1]} is not installed, or not found", remedy)
-        else:
-            findings.add_error_text("error", name, error, "Reinstall alcoll.")
+        # The plugin's own file would be named by its path.
+        is_absent = re.search(r"^no library of|: [^\s/]+: cannot open shared object file", error)
+        level = "note" if is_absent and not wanted else "error"
+        findings.add_error_text(level, name, error, _reinstall())
     elif problem := plugin["device_problem"]:
         level = "note" if "no NVIDIA driver" in problem and not wanted else "error"
         findings.add_error_text(level, name, problem, "Check the device and its driver.")
+
+
+def _judge_gaps(findings: _Findings, plan: Facts, missing: set[str]) -> None:
+    """Of the plugins that this machine calls for, the first of each vendor that was not built."""
+    causes = {"an NVIDIA driver": _NVIDIA_PLUGINS, "a SYCL framework": _INTEL_PLUGINS}
+    for cause, names in causes.items():
+        if name := next(filter(missing.__contains__, names), None):
+            reason = plan["components"][name]["reason"]
+            message = f"there is {cause}, but the plugin was not built: {reason}"
+            findings.add("warning", name, message, _native.remedy_for(name))
+
+
+def _judge_failure(findings: _Findings, name: str, detail: str) -> None:
+    if name.startswith("mpi-"):
+        command = "mpiexec -n 2 alcoll check --backend mpi"
+    else:
+        options = " --device cuda" if name in ("nccl", "host-transfer") else ""
+        command = f"alcoll check -n 2 --backend {name}{options}"
+    remedy = f"See all that it prints:\n  ALCOLL_LOG=info {command}"
+    findings.add("error", name, f"an allreduce on two ranks {detail}", remedy)
 
 
 def _driver(plugins: Facts) -> Facts:
@@ -245,21 +222,24 @@ def _mpiexec(stack: contextlib.ExitStack, deadline: float) -> Facts | None:
     if path is None:
         return None
     try:
-        _, out, err = _Child(stack, path, "--version").finish(deadline)
+        _, out, err = Child(stack, [path, "--version"]).finish(deadline)
     except OSError:
         out = err = ""
     families = (name for name, words in _MPIEXECS.items() if re.search(words, out + err))
-    return {"path": path, "plugin": next(families, None)}
+    return {"path": path, "plugin": next(families, None), "built": False}
 
 
 def _judge_mpiexec(findings: _Findings, mpiexec: Facts) -> None:
     path = mpiexec["path"]
     if mpiexec["plugin"] is None:
         message = f"{path} --version names no MPI that alcoll knows"
-        findings.add("note", "mpiexec", message, f"Try it: {path} -n 2 alcoll check")
+        findings.add(
+            "warning", "mpiexec", message, f"Try it:\n  {shlex.quote(path)} -n 2 alcoll check"
+        )
     elif not mpiexec["built"]:
         message = f"backend mpi cannot run under {path}: {mpiexec['plugin']} was not built"
-        remedy = "Reinstall alcoll with ALCOLL_MPI=on and ALCOLL_MPI_HOME set to that MPI's prefix."
+        prefix = os.path.dirname(os.path.dirname(os.path.realpath(path)))
+        remedy = _native.remedy_for("mpi", prefix)
         findings.add("warning", "mpiexec", message, remedy)
 
 
