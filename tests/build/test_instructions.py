@@ -43,6 +43,7 @@ def install(settings, arguments):
         "ALCOLL_NCCL_HOME": nvidia("nccl"),
         "ALCOLL_MPI_HOME": f"{ENVS}/openmpi:{ENVS}/mpich",
     }
+    homes["ALCOLL_PREFIXES"] = homes["ALCOLL_MPI_HOME"]
     hints = {"CUDA_HOME": nvidia("cu13"), "NCCL_HOME": nvidia("nccl"), "MPI_HOME": ENVS / "mpich"}
     hints |= {"CMPLR_ROOT": ENVS / "icpx", "CCL_ROOT": ENVS / "oneccl"}
     unset = {f"ALCOLL_{name}": None for name in PLUGIN_OF}
@@ -51,7 +52,9 @@ def install(settings, arguments):
     assert not [warning for warning in plan["warnings"] if "ALCOLL_" in warning]
     planned = {plugin["name"]: plugin["required"] for plugin in plan["plugins"]}
     for name, value in settings.items():
-        if name.startswith("ALCOLL_"):
+        if name == "ALCOLL_PREFIXES":
+            assert planned.keys() == {"mpi-mpich", "mpi-openmpi", "mpi-abi"}
+        elif name.startswith("ALCOLL_"):
             assert planned.get(PLUGIN_OF[name.split("_")[1]]) is (None if value == "off" else True)
     assert not planned or set(settings.values()) != {"off"}
 
