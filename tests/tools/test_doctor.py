@@ -3,6 +3,8 @@
 import ctypes.util
 import json
 import os
+import select
+import socket
 import sys
 from importlib import metadata
 
@@ -96,6 +98,22 @@ def test_the_text_gives_reasons_and_devices_though_the_vendor_prints(copy):
     # Nothing here calls for MPI, and alcoll has no use for oneMKL.
     assert "Get it" not in done.stdout and "mkl" not in done.stdout.lower()
     assert done.stdout.endswith("Nothing is broken.\n")
+
+
+@pytest.mark.slow
+def test_the_mpiexec_on_the_path_is_the_one_that_is_tried(tmp_path):
+    need("impi")
+    found = report(Copy(tmp_path, "mpi-mpich"), PATH=f"{ENVS}/impi/bin:/usr/bin")
+    trial = found["backends"]["mpi-mpich"]
+    assert (trial["works"], trial["mpiexec"]) == (True, f"{ENVS}/impi/bin/mpiexec"), trial
+
+
+def test_a_trial_leaves_the_users_job_alone(copy):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(listener.getsockname()[1])}
+        found = report(copy, **job, ALCOLL_TRACE=copy.folder / "trace.json")
+        assert found["backends"]["tcp"]["works"] and not select.select([listener], [], [], 0)[0]
+    assert not list(copy.folder.glob("trace*"))
 
 
 def test_a_backend_that_loads_but_cannot_run_is_an_error(tmp_path):

@@ -93,7 +93,7 @@ def examine(timeout: float) -> Facts:
     backends = trials.run(plugins, mpiexec, is_in_job, timeout)
     for name, outcome in backends.items():
         if outcome["works"] is False:
-            _judge_failure(findings, name, outcome["detail"])
+            _judge_failure(findings, name, outcome)
 
     return {
         "ok": all(finding["level"] != "error" for finding in findings),
@@ -161,14 +161,15 @@ def _judge_gaps(findings: _Findings, plan: Facts, missing: set[str]) -> None:
             findings.add("warning", name, message, _native.remedy_for(name))
 
 
-def _judge_failure(findings: _Findings, name: str, detail: str) -> None:
-    if name.startswith("mpi-"):
-        command = "mpiexec -n 2 alcoll check --backend mpi"
+def _judge_failure(findings: _Findings, name: str, outcome: Facts) -> None:
+    check = f"{shlex.quote(sys.executable)} -m alcoll check"
+    if mpiexec := outcome["mpiexec"]:
+        command = f"{shlex.quote(mpiexec)} -n 2 {check} --backend mpi"
     else:
         options = " --device cuda" if name in ("nccl", "host-transfer") else ""
-        command = f"alcoll check -n 2 --backend {name}{options}"
+        command = f"{check} -n 2 --backend {name}{options}"
     remedy = f"See all that it prints:\n  ALCOLL_LOG=info {command}"
-    findings.add("error", name, f"an allreduce on two ranks {detail}", remedy)
+    findings.add("error", name, f"an allreduce on two ranks {outcome['detail']}", remedy)
 
 
 def _driver(plugins: Facts) -> Facts:

@@ -19,9 +19,19 @@ _LAUNCH = "from alcoll import _native; sys.exit(_native.run_job(2, sys.argv[1:])
 # Debian's plain `mpiexec` may be of either family.
 _MPIEXECS = {"mpi-openmpi": "mpiexec.openmpi", "mpi-mpich": "mpiexec.mpich", "mpi-abi": "mpiexec"}
 
-# With these, a launcher would take the scheduler's hosts, or a trial another backend.
-_HIDDEN = re.compile(r"SLURM_|PBS_|LSB_|PE_HOSTFILE|(I_MPI_)?HYDRA_HOST_FILE|ALCOLL_BACKEND$")
-_AS_ROOT = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
+# These are meant for the user's own job, whose hosts and files a trial must leave alone.
+_HIDDEN = re.compile(
+    r"SLURM_|PBS_|LSB_|PE_HOSTFILE|(I_MPI_)?HYDRA_HOST_FILE|MASTER_|ALCOLL_(BACKEND|JOB_ID|TRACE)$"
+)
+# Every mpiexec then starts two ranks here with no ssh, as root and on one core too.
+_LOCAL = {
+    "HYDRA_LAUNCHER": "fork",
+    "I_MPI_HYDRA_BOOTSTRAP": "fork",
+    "OMPI_ALLOW_RUN_AS_ROOT": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+    "OMPI_MCA_rmaps_base_oversubscribe": "1",
+    "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
+}
 
 
 class _Trial(NamedTuple):
@@ -30,20 +40,22 @@ class _Trial(NamedTuple):
     # None if it cannot be tried, for the reason in `detail`.
     command: list[str] | None
     detail: str = ""
+    mpiexec: str | None = None
 
 
 def run(plugins: Facts, mpiexec: Facts | None, is_in_job: bool, timeout: float) -> Facts:
-    """By name: whether it `works`, or None if it was not tried, and a `detail`."""
+    """By name: whether it `works`, or None if it was not tried, a `detail`, and its `mpiexec`."""
     env = {name: value for name, value in os.environ.items() if not _HIDDEN.match(name)}
     outcomes: Facts = {}
     # One at a time, since ranks spin.
-    for name, command, detail in _trials(plugins, mpiexec):
+    for name, command, detail, launcher in _trials(plugins, mpiexec):
         if is_in_job or command is None:
             detail = "doctor runs as a rank of a job" if is_in_job else detail
             outcomes[name] = {"works": None, "detail": detail}
         else:
-            failure = _failure(command, env | _AS_ROOT, timeout)
+            failure = _failure(command, env | _LOCAL, timeout)
             outcomes[name] = {"works": not failure, "detail": failure or detail}
+        outcomes[name]["mpiexec"] = launcher
     return outcomes
 
 
@@ -74,8 +86,8 @@ def _trials(plugins: Facts, mpiexec: Facts | None) -> Iterator[_Trial]:
         else:
             # Otherwise the same MPI's native library would be chosen.
             rank = python(_RANK, "mpi", "0", *[library] * (name == "mpi-abi"))
-            command = [launcher, "-host", "localhost:2", "-n", "2", *rank]
-            yield _Trial(name, command, f"under {launcher}")
+            command = [launcher, "-host", "localhost", "-n", "2", *rank]
+            yield _Trial(name, command, f"under {launcher}", launcher)
     if "oneccl" in loaded:
         yield here("oneccl", detail="on host memory")
     if gpus := len(loaded.get("cuda", {}).get("devices") or []):
