@@ -5,6 +5,7 @@ import importlib.metadata
 import inspect
 import os
 import platform
+import sys
 from pathlib import Path
 
 import pytest
@@ -22,6 +23,13 @@ def test_the_wheel_is_abi3_typed_and_needs_only_cloudpickle_outside_extras():
     assert set(package.metadata.get_all("Provides-Extra")) == {"cuda", "mpi", "ray"}
     names = {file.name for file in package.files}
     assert {"_native.abi3.so", "_native.pyi", "py.typed", "plan.json", "LICENSE"} <= names
+    assert {"crates.txt", "rust-std.txt", "nvidia-cuda.txt", "intel-compiler.txt"} <= names
+
+
+def test_the_notices_are_those_of_the_locked_crates():
+    current = run(sys.executable, ROOT / "build_support/release/notices.py", encoding="utf-8")
+    assert current == (ROOT / "licenses/crates.txt").read_text("utf-8"), "Run `make licenses`."
+    assert "pyo3-" in current and "proptest" not in current
 
 
 def test_the_stubs_have_every_name_and_parameter():

@@ -41,6 +41,11 @@ def test_only_a_changed_setting_rebuilds():
     assert check_native(environment(**CHEAP))[1] == {}
 
 
+def files_in(folder: Path) -> set[Path]:
+    files = (path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
+    return {path for path in files if "__pycache__" not in path.parts}
+
+
 @pytest.fixture
 def prefix(tmp_path):
     return new_environment(tmp_path / "env")
@@ -62,12 +67,9 @@ def test_pip_shows_the_cause_of_a_failure_last(prefix, tmp_path):
 
 def test_pip_builds_the_sdist_in_an_empty_environment_and_fetches_mpi(prefix, tmp_path):
     source = unpacked_sdist(tmp_path)
-    # This build compiles only one of the plugins.
-    plugins = Path("rust/plugin/plugins")
-    shipped, written = (
-        {path.relative_to(top) for path in (top / plugins).rglob("*")} for top in (source, ROOT)
-    )
-    assert shipped == written
+    # This build compiles only one of the plugins, and runs no test.
+    for folder in ("rust/plugin/plugins", "tests", "examples", "docs", "packaging", "licenses"):
+        assert files_in(source / folder) == files_in(ROOT / folder)
     env = environment(ALCOLL_MPI="on", **CHEAP)
     run(prefix / "bin/pip", "install", f"{source}[mpi]", env=env, timeout=800)
 
