@@ -1,0 +1,3 @@
+repo:
+  namespace: alcoll
+  api: v2.0
