@@ -26,14 +26,16 @@ jobs:
 
   release:
     runs-on: ubuntu-24.04
-    timeout-minutes: 90
+    timeout-minutes: 120
     steps:
       - uses: actions/checkout@v4
         with:
           # The installs clone this repository again.
           fetch-depth: 0
       - uses: ./.github/actions/prepare
-      - run: make release installs aarch64
+      # Lets a user who is not root make the namespace for the build with no network.
+      - run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
+      - run: make release installs conda aarch64
       - uses: actions/upload-artifact@v4
         with:
           name: dist

@@ -10,6 +10,7 @@ from importlib.util import module_from_spec
 from pathlib import Path
 from typing import Any
 
+import alcoll_portable
 from alcoll_requirements import missing_tools
 
 __all__ = [
@@ -57,7 +58,12 @@ def build_wheel(
     wheel_directory: str, config_settings: Settings = None, metadata_directory: str | None = None
 ) -> str:
     _export(config_settings)
-    return _failing_last(maturin.build_wheel, wheel_directory, config_settings, metadata_directory)
+    if alcoll_portable.is_wanted():
+        os.environ |= alcoll_portable.rust_environment()
+    name = _failing_last(maturin.build_wheel, wheel_directory, config_settings, metadata_directory)
+    if alcoll_portable.is_wanted():
+        alcoll_portable.clean_sbom(Path(wheel_directory, name))
+    return name
 
 
 def build_editable(

@@ -1,6 +1,9 @@
-"""Makes the sdist and the release wheel. `make release` runs it with every toolchain selected."""
+"""Makes the release wheel, from the toolchains that the build's usual settings select."""
 
+import argparse
+import json
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -8,11 +11,11 @@ import sys
 import tempfile
 from pathlib import Path
 
-from relocate import relocate
-
 ROOT = Path(__file__).resolve().parents[2]
 TOOLS = Path(sys.executable).parent
 TRIPLE = "x86_64-conda-linux-gnu"
+# Other builds would otherwise start anew after each release.
+TARGET = ROOT / "target/manylinux"
 
 
 def old_system(prefix: Path) -> dict[str, str]:
@@ -20,16 +23,24 @@ def old_system(prefix: Path) -> dict[str, str]:
     gcc, gxx = (str(prefix / f"bin/{TRIPLE}-{name}") for name in ("gcc", "g++"))
     [gcc_files] = prefix.glob(f"lib/gcc/{TRIPLE}/*")
     icpx = ["icpx", f"--gcc-install-dir={gcc_files}", f"--sysroot={prefix / TRIPLE}/sysroot"]
+    specs = f"-specs={specs_without_rpath(gcc_files / 'specs')}"
     return {
-        "CC": shlex.quote(gcc),
-        "CUDAHOSTCXX": shlex.quote(gxx),
+        "CC": shlex.join([gcc, specs]),
+        "CUDAHOSTCXX": shlex.join([gxx, specs]),
         "CXX": shlex.join(icpx),
         "CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_LINKER": gcc,
         # This gcc is too old to drive Rust's own linker.
-        "RUSTFLAGS": "-Clinker-features=-lld",
-        # Other builds would otherwise start anew after each release.
-        "CARGO_TARGET_DIR": str(ROOT / "target/manylinux"),
+        "CARGO_ENCODED_RUSTFLAGS": f"-Clinker-features=-lld\x1f-Clink-arg={specs}",
+        "CARGO_TARGET_DIR": str(TARGET),
     }
+
+
+def specs_without_rpath(specs: Path) -> Path:
+    """conda's gcc gives all that it links an rpath to its own folder."""
+    TARGET.mkdir(parents=True, exist_ok=True)
+    copy = TARGET / "gcc.specs"
+    copy.write_text(re.sub(r"%\{!static:-rpath [^}]*\}", "", specs.read_text()))
+    return copy
 
 
 def run(*command: str | Path, env: dict[str, str] | None = None) -> None:
@@ -37,21 +48,48 @@ def run(*command: str | Path, env: dict[str, str] | None = None) -> None:
         raise SystemExit(f"{shlex.join(map(str, command))} failed.")
 
 
-def main(prefix: Path, out: Path) -> None:
-    shutil.rmtree(out, ignore_errors=True)
-    run(TOOLS / "maturin", "sdist", "--out", out)
+def add_oneapi(plugins: Path, prefixes: str, env: dict[str, str]) -> None:
+    """Adds the plugins for another oneAPI. The loader tells builds apart by what they link."""
+    others_off = dict.fromkeys(["ALCOLL_CUDA", "ALCOLL_NCCL", "ALCOLL_MPI"], "off")
+    env = env | others_off | {"ALCOLL_PREFIXES": prefixes}
+    with tempfile.TemporaryDirectory() as out:
+        builder = ["cargo", "run", "--quiet", "--locked", "--package=alcoll-build", "--"]
+        run(*builder, "build", "--out", out, env=env)
+        plan, more = (json.loads(Path(each, "plan.json").read_text()) for each in (plugins, out))
+        for plugin in more["plugins"]:
+            name, built = plugin["name"], Path(out, plugin["file"])
+            version = more["components"][name]["version"]
+            plugin["file"] = f"{built.stem}_{version.partition('.')[0]}.so"
+            shutil.move(built, plugins / plugin["file"])
+            plan["plugins"].append(plugin)
+            plan["components"][name]["version"] += f", {version}"
+    (plugins / "plan.json").write_text(json.dumps(plan, indent=2) + "\n")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("system", type=Path, help="the conda environment with the old gcc")
+    parser.add_argument("out", type=Path, help="the folder for the wheel, which is emptied")
+    parser.add_argument("--oneapi", metavar="PREFIXES", help="a second oneAPI to build for")
+    options = parser.parse_args()
+
+    shutil.rmtree(options.out, ignore_errors=True)
+    options.out.mkdir(parents=True)
+    env = os.environ | old_system(options.system.resolve())
+    env |= {"ALCOLL_PORTABLE": "on", "PATH": f"{TOOLS}{os.pathsep}{env['PATH']}"}
+    # maturin's audit sees only the extension. Ours follows, and sees every file.
+    env["MATURIN_PEP517_ARGS"] = "--locked --compatibility manylinux_2_28 --auditwheel skip"
     with tempfile.TemporaryDirectory() as folder:
         work = Path(folder)
-        build = ["build", "--release", "--locked", "--interpreter", sys.executable, "--out", folder]
-        # maturin's audit sees only the extension. Ours follows, and sees every file.
-        tag = ["--compatibility", "manylinux_2_28", "--auditwheel", "skip"]
-        run(TOOLS / "maturin", *build, *tag, env=os.environ | old_system(prefix))
+        build = ["build", "--wheel", "--no-build-isolation", "--python", sys.executable]
+        run(TOOLS / "uv", *build, "--out-dir", work, env=env)
         [wheel] = work.glob("*.whl")
         run(TOOLS / "wheel", "unpack", wheel, "--dest", work / "unpacked")
         [tree] = (work / "unpacked").iterdir()
-        relocate(tree / "alcoll", prefix / "bin/patchelf")
-        run(TOOLS / "wheel", "pack", tree, "--dest-dir", out)
+        if options.oneapi:
+            add_oneapi(tree / "alcoll/plugins", options.oneapi, env)
+        run(TOOLS / "wheel", "pack", tree, "--dest-dir", options.out.resolve())
 
 
 if __name__ == "__main__":
-    main(*(Path(argument).resolve() for argument in sys.argv[1:]))
+    main()

@@ -1,7 +1,8 @@
-"""Checks that release wheels are fit to publish: `python audit.py WHEEL...`."""
+"""Checks release wheels: `python audit.py WHEEL...`, where they were made."""
 
 import io
 import json
+import os
 import re
 import sys
 import zipfile
@@ -10,6 +11,7 @@ from pathlib import Path
 
 from linkage import Linkage
 
+ROOT = Path(__file__).resolve().parents[2]
 PLATFORM = "manylinux_2_28_x86_64"
 SIZE_LIMIT = 20_000_000
 
@@ -24,6 +26,7 @@ EXTENSION = "alcoll/_native.abi3.so"
 PLAN = "alcoll/plugins/plan.json"
 # Every plugin, with the libraries that it may take from the user's environment.
 PLUGINS: dict[str, set[str]] = {
+    "libalcoll_mpi_abi.so": set(),
     "libalcoll_mpi_mpich.so": set(),
     "libalcoll_mpi_openmpi.so": set(),
     "libalcoll_cuda.so": set(),
@@ -33,6 +36,7 @@ PLUGINS: dict[str, set[str]] = {
 }
 BINARIES = {f"alcoll/plugins/{name}": uses for name, uses in PLUGINS.items()}
 BINARIES[EXTENSION] = set()
+LICENCES = [ROOT / "LICENSE", *sorted(ROOT.glob("licenses/*.txt"))]
 
 
 def faults(wheel: Path) -> Iterator[str]:
@@ -57,6 +61,23 @@ def faults(wheel: Path) -> Iterator[str]:
             yield f"it lacks {name}"
     yield from _plan_faults(files[PLAN].decode()) if PLAN in files else [f"it lacks {PLAN}"]
 
+    shipped = {name.partition(".dist-info/licenses/")[2]: data for name, data in files.items()}
+    for licence in LICENCES:
+        if shipped.get(name := str(licence.relative_to(ROOT))) != licence.read_bytes():
+            yield f"it lacks the checkout's {name}"
+    for folder in build_folders():
+        marker = os.fsencode(folder) + b"/"
+        yield from (f"{name} names {folder}" for name, data in files.items() if marker in data)
+
+
+def build_folders() -> list[Path]:
+    """Where a build on this machine has its sources, its toolchains and its output."""
+    homes = {"CARGO_HOME": ".cargo", "RUSTUP_HOME": ".rustup"}
+    folders = {Path(os.environ.get(name) or Path.home() / usual) for name, usual in homes.items()}
+    folders |= {ROOT, ROOT / ".envs", ROOT / "target"}
+    folders |= {folder.resolve() for folder in folders}
+    return sorted(folder for folder in folders if folders.isdisjoint(folder.parents))
+
 
 def _binary_faults(name: str, linkage: Linkage, vendors: set[str]) -> Iterator[str]:
     if linkage.machine != "EM_X86_64":
@@ -71,7 +92,7 @@ def _binary_faults(name: str, linkage: Linkage, vendors: set[str]) -> Iterator[s
             yield f"has the rpath {folder!r}"
     if not vendors:
         # The linker lets a function that the old glibc lacks pass, as it does Python's and MPI's.
-        hosts = ("Py", "_Py") if name == EXTENSION else ("MPI_", "PMPI_", "ompi_")
+        hosts = ("Py", "_Py") if name == EXTENSION else ("MPI_", "PMPI_", "OMPI_", "ompi_")
         for symbol in sorted(linkage.unversioned):
             if not symbol.startswith(hosts):
                 yield f"uses {symbol}, which no library of {PLATFORM} defines"

@@ -5,8 +5,13 @@ Too slow for every run, so pytest takes this file only by name: `make release in
 
 import json
 import os
+import re
+import shlex
 import shutil
+import subprocess
+import sys
 import tempfile
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -25,6 +30,7 @@ pytestmark = pytest.mark.timeout(1800)
 
 NEWEST = ENVS / "newest-python/bin/python"
 NOBODY = 65534
+OF_THE_SDIST = "tests/tools/test_readme.py"
 # No variable of the checkout or of a toolchain helps the installed package.
 BARE = {"PATH": os.defpath, "HOME": str(Path.home())}
 
@@ -108,7 +114,8 @@ def cheap(tmp_path_factory):
 
 def test_wheel_with_pip(prefix):
     pip(prefix, released("*.whl"))
-    assert len(installed_plugins(prefix)[1]) == 6
+    mpis = {"mpi-abi", "mpi-mpich", "mpi-openmpi"}
+    assert installed_plugins(prefix)[1].keys() == {"cuda", "nccl", "sycl", "oneccl", *mpis}
     train(prefix)
     tool = prefix / "bin/alcoll"
     run(tool, "run", "-n", "3", tool, "check", cwd=prefix, env=BARE)
@@ -206,6 +213,68 @@ def test_sdist_with_pip_on_the_newest_python(tmp_path, cheap):
     train(prefix)
 
 
+def test_sdist_with_no_network(prefix: Path, tmp_path: Path, cheap: dict[str, object]) -> None:
+    uv(prefix, "--group", f"{ROOT}/pyproject.toml:build", "cloudpickle", "numpy", "pytest")
+    run("tar", "--extract", "--file", released("*.tar.gz"), cwd=tmp_path)
+    [source] = tmp_path.glob("alcoll-*")
+    # No crate is in a cache, and the namespace has no link but a loopback that is down.
+    env = environment("mpich", **cheap, CARGO_HOME=tmp_path / "cargo", VIRTUAL_ENV=prefix)
+    env["PATH"] = f"{prefix}/bin:{env['PATH']}"
+    offline = ["unshare", "--net", *(["--map-root-user"] if os.geteuid() else [])]
+    install = [prefix / "bin/pip", "install", "--no-index", "--no-build-isolation", source]
+    run(*offline, *install, env=env, timeout=1700)
+
+    assert "mpi-mpich" in installed_plugins(prefix)[1]
+    job = [prefix / "bin/alcoll", "run", "-n", "2", prefix / "bin/python", "examples/allreduce.py"]
+    assert "identical on 2 of 2 ranks" in run(*job, cwd=source, env=BARE)
+    uv(prefix, "--group", f"{source}/pyproject.toml:test")
+    assert " passed" in run(prefix / "bin/pytest", OF_THE_SDIST, cwd=source, env=BARE)
+
+
+def repair(wheel: Path, folder: Path) -> Path:
+    """With the command in the docs, after one that excludes nothing has failed."""
+    page = (ROOT / "docs/packaging.md").read_text().replace("\\\n", "")
+    [command] = re.findall(r"^auditwheel repair (.*) dist/\S+$", page, re.M)
+    tools = Path(sys.executable).parent
+    auditwheel = [tools / "auditwheel", "repair", "--wheel-dir", folder, wheel]
+    env = BARE | {"PATH": f"{tools}:{os.defpath}"}
+    plain = subprocess.run(auditwheel, env=env, capture_output=True, text=True, timeout=240)
+    assert plain.returncode and "could not be located" in plain.stderr
+    run(*auditwheel, *shlex.split(command), env=env)
+
+    [repaired] = folder.iterdir()
+    assert "-manylinux_" in repaired.name
+    with zipfile.ZipFile(wheel) as before, zipfile.ZipFile(repaired) as after:
+        binaries = [name for name in after.namelist() if ".so" in name]
+        assert binaries and all(before.read(name) == after.read(name) for name in binaries)
+    return repaired
+
+
+def test_auditwheel_agrees_with_the_tag_of_the_release(tmp_path: Path) -> None:
+    tags = repair(released("*.whl"), tmp_path).stem.rpartition("-")[2].split(".")
+    assert "manylinux_2_28_x86_64" in tags
+
+
+def test_auditwheel_repairs_a_portable_wheel(
+    prefix: Path, tmp_path: Path, cheap: dict[str, object]
+) -> None:
+    settings = {"ALCOLL_PORTABLE": "on", "ALCOLL_CUDART_LINK": "shared", **cheap, **UNOPTIMISED}
+    env = environment("cuda", "nccl", "mpich", **settings)
+    run(prefix / "bin/pip", "wheel", "--no-deps", ROOT, cwd=tmp_path, env=env, timeout=1700)
+    [wheel] = tmp_path.glob("*-linux_x86_64.whl")
+    with zipfile.ZipFile(wheel) as archive:
+        for folder in (ROOT, ENVS, cheap["CARGO_TARGET_DIR"], "/.cargo/"):
+            marker = str(folder).encode()
+            assert not [name for name in archive.namelist() if marker in archive.read(name)]
+
+    uv(prefix, f"{repair(wheel, tmp_path / 'repaired')}[cuda,mpi]")
+    for plugin in ("cuda", "nccl", "mpi-mpich"):
+        found = libraries(prefix, plugin)
+        assert found and all(library.is_relative_to(prefix) for library in found)
+    run_job(prefix, launcher=[prefix / "bin/mpiexec"], env=BARE | {"ALCOLL_BACKEND": "mpi"})
+    shutil.rmtree(prefix)
+
+
 def test_git_url_with_pip(prefix, cheap):
     pip(prefix, "--no-cache-dir", f"git+{ROOT.as_uri()}", env=environment(**cheap))
     train(prefix)
@@ -271,6 +340,15 @@ def run_on_the_double(prefix: Path) -> None:
     assert run(*job, cwd=prefix, env=BARE | double).count("right") == 2
 
 
+def check_beside_torch(prefix: Path, nccl: Path, *, torch: int, alcoll: int) -> None:
+    """Each has that major version of CUDA, and both share one NCCL, whichever loads it."""
+    for order in ("torch, load", "load, torch"):
+        found = json.loads(run(prefix / "bin/python", "-c", BESIDE_TORCH, order, env=BARE))
+        assert found["torch"].startswith(f"{torch}.")
+        assert found["cuda"].startswith(f"CUDA {alcoll}.")
+        assert found["mapped"] == [str(nccl)]
+
+
 @pytest.mark.parametrize(
     ("installer", "torch", "major"),
     [("pip", "torch", 13), ("pip", "torch==2.6.*", 12), ("uv", "torch==2.8.*", 12)],
@@ -296,11 +374,7 @@ def test_a_plain_install_beside_cuda_torch(
     assert gpu_code(folder / "libalcoll_cuda.so") >= {oldest, "sm_90", "sm_120", "compute_120"}
     [nccl] = folder.parents[1].glob("nvidia/nccl/lib/libnccl.so.2")
     assert dynamic(folder / "libalcoll_nccl.so", "RUNPATH") == [str(nccl.parent)]
-    for order in ("torch, load", "load, torch"):
-        found = json.loads(run(prefix / "bin/python", "-c", BESIDE_TORCH, order, env=BARE))
-        assert found["torch"].startswith(f"{major}.")
-        assert found["cuda"].startswith(f"CUDA {major}.")
-        assert found["mapped"] == [str(nccl)]
+    check_beside_torch(prefix, nccl, torch=major, alcoll=major)
     report = json.loads(run(prefix / "bin/alcoll", "doctor", "--json", env=BARE))
     assert report["build"]["warnings"] == []
     seen = report["build"]["components"]["cuda"]["details"]["framework"]
@@ -308,6 +382,11 @@ def test_a_plain_install_beside_cuda_torch(
     # The double stands for CUDA 13 only.
     if major == 13:
         run_on_the_double(prefix)
+
+    # One wheel serves them all.
+    uv(prefix, "--reinstall-package", "alcoll", released("*.whl"))
+    check_beside_torch(prefix, nccl, torch=major, alcoll=12)
+    assert json.loads(run(prefix / "bin/alcoll", "doctor", "--json", env=BARE))["ok"]
     shutil.rmtree(prefix)
 
 

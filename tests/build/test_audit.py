@@ -9,10 +9,8 @@ import sys
 import zipfile
 
 import pytest
-from harness.building import run
-from harness.toolchains import ROOT
-
-import alcoll
+from harness.building import build, dynamic, environment, run
+from harness.toolchains import ENVS, ROOT
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="releases are for x86-64")
 
@@ -20,6 +18,7 @@ RELEASE = ROOT / "build_support/release"
 TAG = "cp311-abi3-manylinux_2_28_x86_64"
 EXTENSION, PLAN = "alcoll/_native.abi3.so", "alcoll/plugins/plan.json"
 NCCL = "alcoll/plugins/libalcoll_nccl.so"
+LICENCES = "alcoll-1.dist-info/licenses"
 CALLER = "void f(void); void g(void) { f(); }"
 
 
@@ -60,6 +59,8 @@ def wheel(audit, empty, tmp_path):
             PLAN: json.dumps({"plugins": [{"file": name} for name in audit.PLUGINS]}),
             "alcoll-1.dist-info/WHEEL": f"Tag: {TAG}\n",
         }
+        for licence in audit.LICENCES:
+            files[f"{LICENCES}/{licence.relative_to(ROOT)}"] = licence.read_bytes()
         path = tmp_path / f"alcoll-1-{tag}.whl"
         with zipfile.ZipFile(path, "w") as archive:
             for name, data in (files | (changes or {})).items():
@@ -121,6 +122,11 @@ def test_wrong_contents(audit, wheel, empty):
         ({NCCL: None}, f"it lacks {NCCL}"),
         ({PLAN: None}, f"it lacks {PLAN}"),
         ({"alcoll.libs/nccl.bin": empty}, "it bundles alcoll.libs/nccl.bin"),
+        ({f"{LICENCES}/licenses/nvidia-cuda.txt": None}, "lacks the checkout's licenses/nvidia"),
+        ({f"{LICENCES}/licenses/crates.txt": "older"}, "lacks the checkout's licenses/crates"),
+        ({EXTENSION: empty + f"at{ROOT}/rust/a.rs".encode()}, f"{EXTENSION} names {ROOT}"),
+        ({NCCL: empty + f"{ENVS}/cuda/include".encode()}, f"{NCCL} names "),
+        ({"alcoll/sbom.json": f"path+file://{ROOT}/rust/python"}, "sbom.json names"),
         ({"alcoll/ballast": os.urandom(20_000_000)}, "the limit is 20,000,000"),
         ({"alcoll-1.dist-info/WHEEL": "Tag: cp311-abi3-linux_x86_64"}, "the one tag"),
     ]:
@@ -136,16 +142,17 @@ def test_a_path_in_the_plan(audit, wheel, text):
     assert list(audit.faults(wheel({PLAN: json.dumps(plan)}))) == ["plan.json names /opt/mpi"]
 
 
-def test_a_real_plan_loses_its_paths_and_keeps_its_plugins(audit, wheel):
-    plan = importlib.import_module("relocate").portable(alcoll.build_info())
-    built = {plugin["file"] for plugin in alcoll.build_info()["plugins"]}
-    unlisted = [f"plan.json does not list {name}" for name in sorted(audit.PLUGINS.keys() - built)]
-    # What a build says of a component that it lacks may name any path.
-    plan["components"] = {
-        name: part for name, part in plan["components"].items() if part["enabled"]
-    }
-    plan["warnings"] = []
-    assert list(audit.faults(wheel({PLAN: json.dumps(plan)}))) == unlisted
+@pytest.mark.slow
+@pytest.mark.parametrize("portable", ["on", "off"])
+def test_only_a_portable_build_names_no_folder(audit, wheel, tmp_path, portable):
+    # Debug information has the folder of every source and header.
+    env = environment("openmpi", ALCOLL_PORTABLE=portable, CFLAGS="-g")
+    built = build(tmp_path / "out", env)
+    plugin = built.plugin("mpi-openmpi")
+    assert not dynamic(plugin, "RPATH", "RUNPATH")
+    changes = {f"alcoll/plugins/{plugin.name}": plugin.read_bytes(), PLAN: json.dumps(built.plan)}
+    naming = {fault.split()[0] for fault in audit.faults(wheel(changes)) if " names " in fault}
+    assert naming == (set() if portable == "on" else {*changes, "plan.json"})
 
 
 @pytest.mark.parametrize(("changes", "status"), [({}, 0), ({NCCL: None}, 1)])

@@ -16,7 +16,8 @@ pub(super) fn without_folders(plan: &Plan) -> Plan {
     plan.source = None;
     for component in plan.components.values_mut() {
         let searched = !std::mem::take(&mut component.tried).is_empty();
-        component.details.retain(|_, text| !text.contains('/'));
+        let is_local = |label: &str, text: &str| label == "framework" || text.contains('/');
+        (component.details).retain(|label, text| !is_local(label, text));
         if component.enabled {
             component.reason = "found where this wheel was built".to_owned();
         } else if searched || component.reason.contains('/') {
