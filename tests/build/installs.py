@@ -236,13 +236,14 @@ def repair(wheel: Path, folder: Path) -> Path:
     page = (ROOT / "docs/packaging.md").read_text().replace("\\\n", "")
     [command] = re.findall(r"^auditwheel repair (.*) dist/\S+$", page, re.M)
     tools = Path(sys.executable).parent
-    auditwheel = [tools / "auditwheel", "repair", "--wheel-dir", folder, wheel]
+    auditwheel = [tools / "auditwheel", "repair", wheel]
     env = BARE | {"PATH": f"{tools}:{os.defpath}"}
-    plain = subprocess.run(auditwheel, env=env, capture_output=True, text=True, timeout=240)
+    options = {"env": env, "cwd": folder}
+    plain = subprocess.run(auditwheel, capture_output=True, text=True, timeout=240, **options)
     assert plain.returncode and "could not be located" in plain.stderr
-    run(*auditwheel, *shlex.split(command), env=env)
+    run(*auditwheel, *shlex.split(command), "--wheel-dir=repaired", **options)
 
-    [repaired] = folder.iterdir()
+    [repaired] = folder.glob("repaired/*")
     assert "-manylinux_" in repaired.name
     with zipfile.ZipFile(wheel) as before, zipfile.ZipFile(repaired) as after:
         binaries = [name for name in after.namelist() if ".so" in name]
@@ -267,7 +268,7 @@ def test_auditwheel_repairs_a_portable_wheel(
             marker = str(folder).encode()
             assert not [name for name in archive.namelist() if marker in archive.read(name)]
 
-    uv(prefix, f"{repair(wheel, tmp_path / 'repaired')}[cuda,mpi]")
+    uv(prefix, f"{repair(wheel, tmp_path)}[cuda,mpi]")
     for plugin in ("cuda", "nccl", "mpi-mpich"):
         found = libraries(prefix, plugin)
         assert found and all(library.is_relative_to(prefix) for library in found)
