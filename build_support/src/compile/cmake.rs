@@ -56,7 +56,10 @@ pub(super) fn with_cmake(
         let log = fs::read(job.log())?;
         let log = String::from_utf8_lossy(&log);
         let (printed, _panic) = log.split_once("\nthread '").unwrap_or((&log, ""));
-        return Err(diagnose(&step, printed));
+        // Each level of make repeats that the one below it has failed.
+        let is_echo = |line: &&str| line.starts_with("make[") || line.starts_with("gmake[");
+        let lines = Vec::from_iter(printed.lines().filter(|line| !is_echo(line)));
+        return Err(diagnose(&step, &lines.join("\n")));
     }
     Ok(fs::rename(build.join("libplugin.so"), job.product())?)
 }

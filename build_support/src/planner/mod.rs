@@ -6,6 +6,7 @@ mod draft;
 mod mpi;
 mod nccl;
 mod oneapi;
+mod oneapi_remedies;
 mod target;
 mod toolkit;
 

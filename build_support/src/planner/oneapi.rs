@@ -3,23 +3,10 @@
 use std::path::PathBuf;
 
 use super::draft::{Draft, Refusal, choose, shared};
+use super::oneapi_remedies::{self as remedies, check_release};
 use crate::Failure;
 use crate::plan::{ComponentName, Plugin, PluginName, Tool};
 use crate::probe::{OneCcl, SyclCompiler, usable};
-
-const INSTALL_ICPX: &str = "Put icpx on PATH, or install it:\n  \
-    conda install -c conda-forge dpcpp_linux-64=2025.3.2";
-const INSTALL_ONECCL: &str = "Set ALCOLL_ONECCL_HOME to a oneCCL with its headers, or install \
-    one:\n  \
-    pip install oneccl-devel==2021.17.2";
-const MATCH_VERSIONS: &str = "Build for host memory only with ALCOLL_SYCL=off, or install icpx and \
-    oneCCL of one oneAPI release:\n  \
-    conda install -c conda-forge dpcpp_linux-64=2025.3.2\n  \
-    pip install oneccl-devel==2021.17.2";
-const INSTALL_CMAKE: &str = "Install CMake:\n  pip install cmake";
-const INSTALL_CXX: &str =
-    "Set CC and CXX to working compilers, or install them:\n  apt install g++";
-const INSTALL_MKL: &str = "alcoll does not need it. For a framework that does:\n  pip install mkl";
 
 pub(super) fn plan(draft: &mut Draft) -> Result<(), Failure> {
     let sycl = plan_sycl(draft)?;
@@ -34,8 +21,8 @@ fn plan_sycl<'a>(draft: &mut Draft<'a>) -> Result<Option<&'a SyclCompiler>, Fail
     }
     let facts = draft.facts;
     // Of several compilers, the one to take is the one that oneCCL was built with.
-    let has_oneccl =
-        |sycl: &SyclCompiler| usable(&facts.oneccl).any(|ccl| agree(ccl, sycl).is_ok());
+    let working = || usable(&facts.oneccl).filter(|ccl| check_release(ccl).is_ok());
+    let has_oneccl = |sycl: &SyclCompiler| working().any(|ccl| agree(ccl, sycl).is_ok());
     let follow_oneccl = usable(&facts.sycl).any(has_oneccl);
     let (chosen, tried) = choose(&facts.sycl, |sycl| {
         match follow_oneccl && !has_oneccl(sycl) {
@@ -47,7 +34,7 @@ fn plan_sycl<'a>(draft: &mut Draft<'a>) -> Result<Option<&'a SyclCompiler>, Fail
         }
     });
     let Some(sycl) = chosen else {
-        let refusal = Refusal::after_search("icpx", INSTALL_ICPX, tried);
+        let refusal = Refusal::after_search("icpx", remedies::install_icpx(draft), tried);
         return draft.refuse(NAME, refusal).map(|()| None);
     };
     let version = Some(sycl.cxx.version.clone());
@@ -82,22 +69,17 @@ fn plan_oneccl(draft: &mut Draft, sycl: Option<&SyclCompiler>) -> Result<(), Fai
         return Ok(());
     }
     let findings = &draft.facts.oneccl;
-    let (chosen, tried) = choose(findings, |ccl| {
+    let judge = |ccl| {
+        check_release(ccl)?;
         sycl.map_or(Ok(()), |sycl| agree(ccl, sycl)).map(|()| ccl)
-    });
+    };
+    let (chosen, tried) = choose(findings, judge);
     let Some(ccl) = chosen else {
-        let mut refusal = Refusal::after_search("oneCCL", INSTALL_ONECCL, tried);
-        if let Some((ccl, Err(clash))) = usable(findings)
-            .next()
-            .zip(sycl)
-            .map(|(c, s)| (c, agree(c, s)))
-        {
-            draft
-                .plan
-                .warnings
-                .push(format!("oneCCL is not built: {clash}."));
-            refusal.reason = clash;
-            refusal.remedy = MATCH_VERSIONS.to_owned();
+        let remedy = remedies::install_oneccl(draft, sycl);
+        let mut refusal = Refusal::after_search("oneCCL", remedy, tried);
+        if let Some(ccl) = usable(findings).next() {
+            let warning = format!("oneCCL is not built: {}.", refusal.reason);
+            draft.plan.warnings.push(warning);
             refusal.version = Some(ccl.version.to_string());
         }
         return draft.refuse(NAME, refusal);
@@ -128,11 +110,11 @@ fn plan_oneccl(draft: &mut Draft, sycl: Option<&SyclCompiler>) -> Result<(), Fai
     // The wheels put SYCL headers in the same folder, which would shadow the compiler's.
     plugin.late_include_dirs.push(ccl.include.clone());
     plugin.link.push(shared(&ccl.library));
-    // Since 2021.17, part of the C++ API is in libccl.so.2.
-    let own = ccl
-        .dependencies
-        .iter()
-        .filter(|d| d.soname.starts_with("libccl."));
+    // Since 2021.17, part of the C++ API is in libccl.so.2. Releases of different years share
+    // both names, so the loader tells their plugins apart by the SYCL runtime.
+    let own = ccl.dependencies.iter().filter(|d| {
+        d.soname.starts_with("libccl.") || (sycl.is_none() && d.soname.starts_with("libsycl."))
+    });
     plugin.link.extend(own.map(shared));
     plugin.rpaths = ccl
         .dependencies
@@ -177,15 +159,15 @@ fn tool(draft: &Draft, sycl: Option<&SyclCompiler>) -> Result<Tool, (String, Str
     let cmake: PathBuf = found
         .cmake
         .clone()
-        .map_err(|why| (why, INSTALL_CMAKE.into()))?;
+        .map_err(|why| (why, remedies::install_cmake()))?;
     let (c, cxx) = match sycl {
         Some(sycl) => (Ok(sycl.c.clone()), Ok(sycl.cxx.clone())),
         None => (found.c.clone(), found.cxx.clone()),
     };
     Ok(Tool::Cmake {
         cmake,
-        c_compiler: c.map_err(|why| (why, INSTALL_CXX.into()))?,
-        cxx_compiler: cxx.map_err(|why| (why, INSTALL_CXX.into()))?,
+        c_compiler: c.map_err(|why| (why, remedies::install_cxx(draft)))?,
+        cxx_compiler: cxx.map_err(|why| (why, remedies::install_cxx(draft)))?,
         sycl: sycl.is_some(),
     })
 }
@@ -194,7 +176,10 @@ fn report_mkl(draft: &mut Draft) -> Result<(), Failure> {
     const NAME: ComponentName = ComponentName::Mkl;
     let (chosen, tried) = choose(&draft.facts.mkl, Ok);
     let Some(mkl) = chosen else {
-        return draft.refuse(NAME, Refusal::after_search("oneMKL", INSTALL_MKL, tried));
+        draft.refuse(NAME, Refusal::after_search("oneMKL", "", tried))?;
+        // alcoll does not need it.
+        (draft.plan.components.entry(NAME)).and_modify(|mkl| mkl.remedy = None);
+        return Ok(());
     };
     let details = [("library", mkl.library.path.display().to_string())];
     draft.enable(

@@ -7,6 +7,7 @@ mod driver;
 mod environments;
 mod framework;
 mod header;
+mod intel_wheels;
 mod library;
 mod mkl;
 mod modules;

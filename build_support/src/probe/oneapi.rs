@@ -39,8 +39,10 @@ pub struct SyclCompiler {
 /// oneCCL's C++ headers and library.
 #[derive(Clone, Debug)]
 pub struct OneCcl {
-    /// The headers' version.
+    /// The library's version.
     pub version: Version,
+    /// The headers' version. pip takes the newest library for any.
+    pub headers: Version,
     /// The folder of `oneapi/ccl.hpp`.
     pub include: PathBuf,
     /// `libccl.so.1`, which has the C++ API.
@@ -222,7 +224,8 @@ fn inspect_oneccl(
         "CCL_MINOR_VERSION",
         "CCL_UPDATE_VERSION",
     ];
-    let version = header::version(&config, &parts).ok_or("its ccl/config.h states no version")?;
+    let headers = header::version(&config, &parts).ok_or("its ccl/config.h states no version")?;
+    let version = library_version(survey, &library).ok_or("its libccl.so.1 states no version")?;
 
     let sibling = |name: &str| siblings(survey, root, name).into_iter();
     let mut transport_dirs = Vec::new();
@@ -264,11 +267,18 @@ fn inspect_oneccl(
     }
     Ok(OneCcl {
         version,
+        headers,
         include: parent(parent(&api)).to_owned(),
         library,
         dependencies,
         transport_dirs,
     })
+}
+
+/// From the library's own `CCL_PRODUCT_FULL`, such as "Gold-2022.1.0 2026-08-19T 06:08:47Z (...)".
+fn library_version(survey: &Survey, library: &SharedLibrary) -> Option<Version> {
+    let texts = survey.host.strings(&library.path, "Gold-20");
+    texts.iter().find_map(|text| Version::after(text, "Gold-"))
 }
 
 fn lacks(version: &Version, soname: &str, sycl: &[Finding<SyclCompiler>]) -> String {

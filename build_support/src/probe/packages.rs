@@ -1,6 +1,7 @@
 //! The package managers that a remedy can use, and what the target environment has from them.
 
 use super::environments::Environments;
+use super::intel_wheels::{self, IntelWheels};
 use super::survey::Survey;
 
 /// For each distribution: its installer, and its names of the C and the C++ compiler.
@@ -19,6 +20,10 @@ pub struct Packages {
     pub install_cxx: String,
     /// The major version of CUDA of an installed NCCL wheel. Those of two share their files.
     pub nccl_wheel: Option<u32>,
+    /// Intel's wheels.
+    pub intel: IntelWheels,
+    /// The program that installs from conda-forge.
+    pub conda: &'static str,
 }
 
 pub(super) fn probe(survey: &Survey, envs: &Environments) -> Packages {
@@ -35,6 +40,11 @@ pub(super) fn probe(survey: &Survey, envs: &Environments) -> Packages {
     Packages {
         install_c,
         install_cxx,
+        intel: intel_wheels::probe(survey, envs),
+        conda: (["conda", "mamba", "micromamba"]
+            .into_iter()
+            .find(|it| has(it)))
+        .unwrap_or("conda"),
         nccl_wheel: wheels.next().map(|(cuda, _)| cuda.major()),
     }
 }

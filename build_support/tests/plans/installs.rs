@@ -164,10 +164,26 @@ impl Machine {
     }
 
     pub fn oneccl(self, include: &str, lib: &str, needed: &[&str]) -> Self {
-        let config = "#define CCL_MAJOR_VERSION 2021\n#define CCL_MINOR_VERSION 17\n\
-            #define CCL_UPDATE_VERSION 2\n";
+        self.oneccl_headers(include, [2021, 17, 2])
+            .oneccl_library(lib, "2021.17.2", needed)
+    }
+
+    pub fn oneccl_headers(self, include: &str, [major, minor, update]: [u32; 3]) -> Self {
+        let config = format!(
+            "#define CCL_MAJOR_VERSION {major}\n#define CCL_MINOR_VERSION {minor}\n\
+             #define CCL_UPDATE_VERSION {update}\n"
+        );
         self.file(format!("{include}/oneapi/ccl.hpp"), "")
             .file(format!("{include}/oneapi/ccl/config.h"), config)
-            .library(format!("{lib}/libccl.so.1"), "libccl.so.1", needed, "")
+    }
+
+    pub fn oneccl_library(self, lib: &str, version: &str, needed: &[&str]) -> Self {
+        let product = format!("Gold-{version} 2025-12-23T 15:18:49Z (HEAD/b9deca8)");
+        self.library(
+            format!("{lib}/libccl.so.1"),
+            "libccl.so.1",
+            needed,
+            &product,
+        )
     }
 }

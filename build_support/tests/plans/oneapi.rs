@@ -126,6 +126,74 @@ fn faults() {
     ));
 }
 
+fn release(headers: [u32; 3], library: &str, runtime: &str) -> Machine {
+    (wheels().oneccl_headers("/venv/include", headers))
+        .oneccl_library("/venv/lib", library, &["libccl.so.2", runtime])
+        .plain_library("/venv/lib", runtime)
+}
+
+/// With a framework that depends on these wheels.
+fn pinning(machine: Machine, wheels: &[(&str, &str)]) -> Machine {
+    let line = |(name, version): &(&str, &str)| format!("Requires-Dist: {name}=={version}\n");
+    let metadata = String::from_iter(wheels.iter().map(line));
+    let machine = machine.file(
+        format!("{SITE}/torch-2.14.0+xpu.dist-info/METADATA"),
+        metadata,
+    );
+    wheels.iter().fold(machine, |machine, (name, version)| {
+        let record = format!("{}-{version}.dist-info", name.replace('-', "_"));
+        machine.file(format!("{SITE}/{record}/METADATA"), "")
+    })
+}
+
+#[test]
+fn releases() {
+    let of_2022 = || release([2022, 1, 0], "2022.1.0", "libsycl.so.9");
+    let old = || release([2021, 16, 2], "2021.16.2", "libsycl.so.8");
+    let torch = [
+        ("oneccl", "2022.1.1"),
+        ("impi-rt", "2021.18.0"),
+        ("intel-sycl-rt", "2026.1.1"),
+    ];
+    let bare = || Machine::new().cmake().venv();
+    let with_icpx = |machine| with_conda_icpx(machine, "2025.3.2", "libsycl.so.8");
+    assert_snapshot!(report(
+        &[Oneccl],
+        [
+            ("2022.1", of_2022()),
+            (
+                "headers of 2021.17 with the library that pip takes for them",
+                release([2021, 17, 2], "2022.1.0", "libsycl.so.9")
+            ),
+            ("2022.2", release([2022, 2, 0], "2022.2.0", "libsycl.so.9")),
+            ("2021.16", old()),
+            (
+                "2021.16, which a framework pins",
+                pinning(old(), &[("oneccl", "2021.16.2")])
+            ),
+            (
+                "a framework's 2022.1 with an older icpx",
+                with_icpx(pinning(of_2022(), &torch))
+            ),
+            (
+                "none, beside a framework's SYCL runtime",
+                pinning(bare(), &[("intel-sycl-rt", "2026.0.0")])
+            ),
+            (
+                "none, beside another MPI's wheel",
+                bare().file(format!("{SITE}/mpich-5.0.2.dist-info/METADATA"), "")
+            ),
+        ]
+    ));
+}
+
+#[test]
+fn no_older_icpx_is_advised_beside_2022() {
+    let plan = release([2022, 1, 0], "2022.1.0", "libsycl.so.9").plan();
+    let remedy = plan.unwrap().components[&Sycl].remedy.clone().unwrap();
+    assert!(remedy.starts_with("Install icpx 2026.1 "), "{remedy}");
+}
+
 #[test]
 fn mkl_without_headers_has_the_version_of_its_wheel() {
     let machine = (Machine::new().venv())
