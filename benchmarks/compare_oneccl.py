@@ -1,8 +1,7 @@
 """Time allreduce on backend oneccl in turns with a plain C++ loop, and print Markdown.
 
 The loop runs in processes of its own, on the same library and with the CCL_ and FI_ variables that
-alcoll's ranks have. Two more rows enter no ratio: alcoll with its checks on, and the loop with
-oneCCL's worker thread, which oneCCL has by default and alcoll turns off.
+alcoll's ranks have. One more row enters no ratio: alcoll with its checks on.
 
 The exit status is 1 if a job fails or a result is wrong. A missed target does not change it.
 """
@@ -129,8 +128,6 @@ class _Jobs(Pool):
                     env |= {"ALCOLL_BACKEND": "oneccl", "ALCOLL_CHECK": team.check}
                 else:
                     env |= self.settings[rank]
-                if team.library == "worker":
-                    env["CCL_WORKER_OFFLOAD"] = "1"
                 library = None if team.check else self._plain
                 job.start_rank(library, cpus[rank] if cpus else None, env)
             if team.check:
@@ -152,10 +149,7 @@ def _case(ranks: int, sizes: list[int]) -> Case:
         Contender("alcoll", Team("oneccl", ranks, check="off")),
         [Contender("C++", Team("plain", ranks))],
         floor_target=1 / 1.1,
-        extras=[
-            Contender("alcoll, checks on", Team("oneccl", ranks, check="on")),
-            Contender("C++, worker thread", Team("worker", ranks)),
-        ],
+        extras=[Contender("alcoll, checks on", Team("oneccl", ranks, check="on"))],
     )
 
 

@@ -1,7 +1,7 @@
 """The SYCL and oneCCL plugins, built through CMake with the real icpx and oneCCL."""
 
 import pytest
-from harness.building import build, describe, dynamic, environment, plan_for, symbols
+from harness.building import build, describe, environment, plan_for, symbols
 from harness.installed import installed_build
 from harness.toolchains import ENVS
 
@@ -48,7 +48,7 @@ def test_oneccl_without_icpx_serves_host_memory(tmp_path):
     plan["plugins"][0]["rpaths"].append(str(home / "lib"))
     built = build(tmp_path / "out put", env, plan)
     assert built.plan["plugins"][0]["tool"]["cxx_compiler"]["family"] != "intel"
-    assert "libsycl.so.8" not in dynamic(built.plugin("oneccl"), "NEEDED")
+    assert not any("sycl" in name for name in symbols(built.plugin("oneccl"), "undefined"))
     assert describe(built.plugin("oneccl"))["text"] == "oneCCL 2021.17.2 (host memory only)"
 
 

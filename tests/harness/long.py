@@ -85,6 +85,8 @@ TESTS = [
     "mpi/test_deadlocks.py::*mpich*",
     "mpi/test_standard_abi.py::test_every_call*",
     "oneccl/test_deadlocks.py::*",
+    "oneccl/test_releases.py::test_beside_another_user?installed-library*",
+    "oneccl/test_releases.py::test_under_intels_mpiexec*?installed*",
     "oneccl/test_starting.py::test_the_benchmark_runs*",
     "oneccl/test_starting.py::test_torchrun_after_import_torch*",
     "regroup/test_frozen.py::test_a_rank_that*?tcp*",

@@ -12,7 +12,7 @@ ROOT = Path(__file__).parents[2]
 ENVS = (ROOT / ".envs").resolve()
 
 MPIS = ("openmpi", "mpich", "impi")
-X86_ONLY = ("impi", "icpx", "oneccl", "dpctl")
+X86_ONLY = ("impi", "icpx", "oneccl", "oneccl-2022", "dpctl")
 
 # Where the CMake of the test environment is.
 PATH_WITH_CMAKE = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"

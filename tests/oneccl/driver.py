@@ -20,7 +20,7 @@ def plugin():
         "CCL_PROCESS_LAUNCHER": "none",
         "CCL_LOCAL_RANK": os.environ["RANK"],
         "CCL_LOCAL_SIZE": os.environ["WORLD_SIZE"],
-        "CCL_WORKER_OFFLOAD": "0",
+        "CCL_YIELD": "sched_yield",
         "CCL_LOG_LEVEL": "error",
         "CCL_KVS_IFACE": "lo",
         "FI_PROVIDER": "tcp",
@@ -80,12 +80,6 @@ class VendorComm:
         numbers = counted.size, kind, peer, abi.TYPES.index(counted.dtype.name), abi.OPS.index(op)
         operation = abi.Operation(self.handle, HOST, _address(source), _address(target), *numbers)
         return Request(plugin().give("comm_begin", operation), (source, target))
-
-    def send(self, values, peer):
-        return self.begin(abi.SEND, values, None, peer)
-
-    def receive(self, values, peer):
-        return self.begin(abi.RECEIVE, None, values, peer)
 
     def exchange(self, sent, received):
         lists = (

@@ -7,11 +7,14 @@ import os
 import socket
 import struct
 import termios
+import threading
 
 import numpy as np
+from faults.rank import until
 
 import alcoll
 
+LARGE = 4 << 20
 # Of tcpi_bytes_acked and tcpi_bytes_received, in the kernel's struct tcp_info.
 _ACKED_AT, _RECEIVED_AT = 120, 128
 
@@ -71,11 +74,21 @@ def written():
     return sum(of(found) for found in _tcp_sockets() if not found.getsockopt(*is_listening))
 
 
-def narrow():
-    """Gives this process's TCP connections the least room."""
-    for found in _tcp_sockets():
-        for option in (socket.SO_SNDBUF, socket.SO_RCVBUF):
-            found.setsockopt(socket.SOL_SOCKET, option, 1)
+def in_a_transfer(action):
+    """Acts once a part of a large call's data has come."""
+    enough = received() + (1 << 20)
+
+    def watch():
+        until(lambda: received() > enough)
+        action()
+
+    threading.Thread(target=watch).start()
+
+
+def sum_for_ever(comm):
+    x = tensor(np.ones(LARGE, np.float32))
+    while True:
+        comm.allreduce(x)
 
 
 def check_oneccl(comm=None):

@@ -1,11 +1,11 @@
 """What the plugin promises where oneCCL alone would deadlock, or mix up messages."""
 
 import itertools
-import random
+import time
 
 import numpy as np
 import pytest
-from faults.rank import side_by_side
+from faults.rank import raises, side_by_side
 from harness import abi
 from harness.installed import PACKAGE
 from launch.steps import post, wait_for
@@ -20,28 +20,14 @@ def noise(size, *seed):
     return np.random.default_rng(seed).integers(0, 256, size, np.uint8)
 
 
-def test_operations_start_in_any_order_and_exchanges_have_any_layout(ranks):
+def test_collectives_run_in_order_and_exchanges_have_any_layout(ranks):
     def main(rank):
         world = VendorComm("world", range(3)).ready()
-        sizes = [3_000_000, 0, 1, 20_000, 100]
-        steps = [(kind, peer) for kind in ("send", "receive", "sum") for peer in {0, 1, 2} - {rank}]
-        steps *= len(sizes)
-        random.Random(rank).shuffle(steps)
-        requests, expected, sums = [], [], itertools.count()
-        for at, (kind, peer) in enumerate(steps):
-            number = steps[:at].count((kind, peer))
-            if kind == "send":
-                requests.append(world.send(noise(sizes[number], rank, peer, number), peer))
-            elif kind == "receive":
-                x = np.empty(sizes[number], np.uint8)
-                requests.append(world.receive(x, peer))
-                expected.append((x, noise(sizes[number], peer, rank, number)))
-            else:
-                x = np.full(50_000, next(sums))
-                expected.append((x, 3 * x))
-                requests.append(world.begin(abi.ALLREDUCE, x, x))
-        wait(*requests)
-        assert all(np.array_equal(*pair) for pair in expected)
+        sums = [np.full(50_000, number) for number in range(10)]
+        wait(*[world.begin(abi.ALLREDUCE, x, x) for x in sums])
+        assert all((x == 3 * number).all() for number, x in enumerate(sums))
+        with raises(AssertionError, "a message needs a stream"):
+            world.begin(abi.SEND, sums[0], None, (rank + 1) % 3)
 
         for seed in range(30):
             table = np.random.default_rng(seed).choice([0, 0, 1, 100_000], (3, 3)) * (seed > 0)
@@ -86,26 +72,16 @@ def test_what_a_vendor_comm_leaves_undone_does_not_reach_later_ones(ranks):
         assert plugin().comm_state(short_of_one.handle) == abi.PENDING
         short_of_one.free(abort=True)
 
-        for number in range(3):
-            comm = VendorComm(f"comm{number}", range(2)).ready()
-            x = np.full(4 + number, number, np.uint8)
-            if rank == 0:
-                wait(*[comm.send(x, 1) for _ in range(100)])
-            elif number:
-                x[:] = 9
-                wait(comm.receive(x, 0))
-                assert (x == number).all(), x
-            world.check()
-            comm.free()
-
         given_up, x = VendorComm("given-up", range(2)).ready(), np.zeros(4, np.uint8)
         if rank == 1:
-            assert given_up.receive(x, 0).test() == abi.PENDING
+            request = given_up.begin(abi.BROADCAST, None, x)
+            time.sleep(0.1)
+            assert request.test() == abi.PENDING
         given_up.free(abort=rank == 1)
         post(f"freed{rank}")
         wait_for("freed0", "freed1")
         later, y = VendorComm("later", range(2)).ready(), np.full(4, 1 - rank, np.uint8)
-        wait(later.receive(y, 0) if rank else later.send(y, 1))
+        wait(later.begin(abi.BROADCAST, y, y))
         assert y.all() and not x.any()
 
     ranks.run(2, main, PLUGIN, timeout=60)

@@ -153,4 +153,4 @@ def test_the_benchmark_runs(jobs):
     saved = json.loads((jobs.folder / "out.json").read_text())
     assert saved["settings"]["CCL_ATL_TRANSPORT"] == "ofi"
     [row] = saved["cases"][0]["rows"]
-    assert len(row["median_us"]) == 4 and row["ratio"] > 0
+    assert len(row["median_us"]) == 3 and row["ratio"] > 0

@@ -62,23 +62,8 @@ pub trait Collectives: Connector {
     /// Moves data of known sizes between all ranks.
     fn exchange<'a>(&'a self, exchange: Exchange<'a>) -> Work<'a>;
 
-    /// Starts to send the body of a message. Two ranks' bodies pair in the order begun.
-    ///
-    /// # Safety
-    /// The memory must outlive the transfer, and be a `Block` or a call's tensor, which the
-    /// quarantine can keep alive.
-    unsafe fn begin_send(&self, to: usize, data: *mut u8, len: usize) -> Result<Box<dyn Transfer>>;
-
-    /// Starts to receive the next body from a rank, which has this length.
-    ///
-    /// # Safety
-    /// As for [`begin_send`](Self::begin_send).
-    unsafe fn begin_receive(
-        &self,
-        from: usize,
-        data: *mut u8,
-        len: usize,
-    ) -> Result<Box<dyn Transfer>>;
+    /// What moves the bodies of messages. With none, they go over the transport.
+    fn bodies(&self) -> Option<&dyn Bodies>;
 
     /// This rank takes no further part. Unless it `is_tidy`, operations may be unfinished.
     fn leave(&self, _is_tidy: bool) {}
@@ -100,6 +85,27 @@ pub struct Exchange<'a> {
     pub is_to_all: bool,
     /// Whether that is one piece on every rank, too.
     pub is_allgather: bool,
+}
+
+/// Moves the data of messages that are too long to travel with their envelopes.
+pub trait Bodies {
+    /// Starts to send the body of a message. Two ranks' bodies pair in the order begun.
+    ///
+    /// # Safety
+    /// The memory must outlive the transfer, and be a `Block` or a call's tensor, which the
+    /// quarantine can keep alive.
+    unsafe fn begin_send(&self, to: usize, data: *mut u8, len: usize) -> Result<Box<dyn Transfer>>;
+
+    /// Starts to receive the next body from a rank, which has this length.
+    ///
+    /// # Safety
+    /// As for [`begin_send`](Self::begin_send).
+    unsafe fn begin_receive(
+        &self,
+        from: usize,
+        data: *mut u8,
+        len: usize,
+    ) -> Result<Box<dyn Transfer>>;
 }
 
 /// A body on its way.

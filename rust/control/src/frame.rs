@@ -14,7 +14,7 @@ pub enum Kind {
     Step,
     /// An envelope with its data.
     Message,
-    /// An envelope whose data the data backend carries.
+    /// An envelope whose data follows as a body.
     Announcement,
     /// Asks for the receiver's goodbye, and makes a link whose end shows its death.
     Watch,
@@ -30,6 +30,10 @@ pub enum Kind {
     Closing,
     /// What ranks are blocked in, on the world.
     Bulletins,
+    /// The sender has begun to receive that many more bodies.
+    Ready,
+    /// The next bytes of a body.
+    Chunk,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -72,7 +76,7 @@ pub fn take<const N: usize>(bytes: &mut &[u8]) -> Result<[u8; N], Garbled> {
 /// Takes the first frame off `bytes`, if all of it is there.
 pub fn read<'a>(bytes: &mut &'a [u8]) -> Result<Option<(Head, &'a [u8])>, Garbled> {
     use Kind::*;
-    const KINDS: [Kind; 10] = [
+    const KINDS: [Kind; 12] = [
         Step,
         Message,
         Announcement,
@@ -83,6 +87,8 @@ pub fn read<'a>(bytes: &mut &'a [u8]) -> Result<Option<(Head, &'a [u8])>, Garble
         LetGo,
         Closing,
         Bulletins,
+        Ready,
+        Chunk,
     ];
     let mut rest = *bytes;
     if rest.len() < HEAD {

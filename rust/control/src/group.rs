@@ -6,6 +6,7 @@ use std::sync::Arc;
 use alcoll_core::{Envelope, Error, Result, lost, name_members};
 
 use crate::bulletins::Board;
+use crate::carrier::Carrier;
 use crate::closing::Closing;
 use crate::collectives::Collectives;
 use crate::frame::{Garbled, Head, Kind};
@@ -17,6 +18,7 @@ use crate::transport::Links;
 pub struct Group {
     pub membership: Membership,
     pub matcher: Matcher,
+    pub carrier: Carrier,
     pub closing: Closing,
     /// Used in the world only.
     pub board: Board,
@@ -49,6 +51,7 @@ impl Group {
                 .collect(),
             membership,
             matcher: Matcher::default(),
+            carrier: Carrier::default(),
             closing: Closing::default(),
             board: Board::default(),
             finished: 0,
@@ -100,6 +103,8 @@ impl Group {
             }
             Kind::Closing => self.closing.hear(distance()?, head.number != 0),
             Kind::Bulletins => self.board.hear(head.sender, size, body)?,
+            Kind::Ready => self.carrier.clear(head.sender, head.number),
+            Kind::Chunk => self.carrier.land(head.sender, body)?,
             Kind::Message | Kind::Announcement => {
                 let (envelope, data) = Envelope::from_bytes(body).ok_or(Garbled)?;
                 let inline = (head.kind == Kind::Message).then(|| data.to_vec());

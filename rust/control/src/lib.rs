@@ -6,6 +6,7 @@
 //! | What is the result of a call so small that its data came along? | `inline` |
 //! | Who is late, has left or is lost? | `membership` |
 //! | Which receive takes this message? | `matcher` |
+//! | How does its data travel, if the data backend has no messages? | `carrier` |
 //! | What do blocked ranks wait for? | `bulletins` |
 //! | Is anything of a closed communicator still on its way? | `closing` |
 //!
@@ -16,6 +17,7 @@
 mod agreement;
 mod backend;
 mod bulletins;
+mod carrier;
 mod closing;
 mod collectives;
 mod frame;
@@ -30,7 +32,7 @@ mod plane;
 mod transport;
 
 pub use backend::{ControlStartup, decline};
-pub use collectives::{Collectives, Connector, Exchange, Transfer};
+pub use collectives::{Bodies, Collectives, Connector, Exchange, Transfer};
 pub use frame::words;
 pub use matcher::Unexpected;
 

@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, VecDeque};
 
 use alcoll_core::{Block, Buffer, Envelope, Result, UNASKED_BYTES};
 
-use crate::collectives::{Collectives, Transfer};
+use crate::collectives::{Bodies, Transfer};
 
 /// What has come from one rank before its receive: by tag, in order of arrival.
 pub struct Unexpected<T> {
@@ -90,7 +90,7 @@ pub struct Matcher {
 
 impl Source {
     /// Begins the next body, and gives its length.
-    fn fetch(&mut self, from: usize, data: &dyn Collectives) -> Result<usize> {
+    fn fetch(&mut self, from: usize, data: &dyn Bodies) -> Result<usize> {
         let len = self.announced[0];
         let block = Block::new(len)?;
         // SAFETY: the block has the body's length, and is dropped after the transfer.
@@ -142,7 +142,7 @@ impl Matcher {
         from: usize,
         expected: &Envelope,
         into: &Buffer,
-        data: &dyn Collectives,
+        data: &dyn Bodies,
     ) -> Result<Option<(Envelope, Landing)>> {
         let Some(source) = self.sources.get_mut(&from) else {
             return Ok(None);
@@ -215,7 +215,7 @@ impl Matcher {
 
     /// Fetches bodies that nobody has asked for, within the budget. Gives the ranks from which any
     /// is on its way.
-    pub fn relieve(&mut self, data: &dyn Collectives) -> Vec<usize> {
+    pub fn relieve(&mut self, data: &dyn Bodies) -> Vec<usize> {
         let mut senders = Vec::new();
         for (&from, source) in &mut self.sources {
             // An error here comes up again in the receive that wants the message.

@@ -209,6 +209,7 @@ impl Membership {
                 self.note(links, rank, departure);
             }
             Kind::Step | Kind::Watch | Kind::Closing | Kind::Bulletins => (),
+            Kind::Ready | Kind::Chunk => (),
         }
         self.say_goodbye(links, head.sender);
         Ok(())

@@ -8,7 +8,8 @@ use alcoll_core::{
     Block, Buffer, Envelope, Error, Messages, PeerStatus, PollContext, Result, Work, poll,
 };
 
-use crate::collectives::{Collectives, Transfer};
+use crate::carrier::Carrier;
+use crate::collectives::{Bodies, Collectives, Transfer};
 use crate::frame::Kind;
 use crate::matcher::Landing;
 use crate::member::{GRACE, Member};
@@ -17,6 +18,8 @@ use crate::transport::Mark;
 
 /// Data up to this size travels with its envelope. With that it stays below Open MPI's eager limit.
 const INLINE: usize = 3968;
+/// The same where the transport carries bodies too, since there each waits for its receive.
+const INLINE_WITH_CARRIER: usize = 32 << 10;
 
 /// A member with its data backend.
 pub struct Messenger {
@@ -35,6 +38,22 @@ impl Messenger {
         (status.loss()).unwrap_or_else(|| Error::left(&[peer], &self.member.world_ranks))
     }
 
+    fn bodies<'a>(&'a self, carrier: &'a Carrier) -> &'a dyn Bodies {
+        self.data.bodies().unwrap_or(carrier)
+    }
+
+    /// Moves the bodies that the transport carries. Those of a data backend move when tested.
+    fn carry(&self) -> Result<()> {
+        if self.data.bodies().is_some() {
+            return Ok(());
+        }
+        self.member.pumped(|state| {
+            let (group, links) = state.group(self.member.id);
+            group.carrier.advance(&mut group.membership, links);
+            Ok(())
+        })
+    }
+
     /// At an audit, names the peer as awaited and gives its status.
     fn audit(&self, state: &mut State, cx: &PollContext, peer: usize) -> Option<PeerStatus> {
         cx.is_audit().then(|| cx.awaits([peer]))?;
@@ -50,9 +69,9 @@ impl Messenger {
             member.with(|group, _| group.matcher.arrive(to, envelope, Some(bytes)));
             return Ok(());
         }
-        let is_inline = data.len() <= INLINE;
+        let limit = self.data.bodies().map_or(INLINE_WITH_CARRIER, |_| INLINE);
+        let is_inline = data.len() <= limit;
         let inline = if is_inline { to_vec(data) } else { Vec::new() };
-        let carrier = (!is_inline).then_some(&self.data);
         let packed = (!is_inline && data.pieces().len() > 1)
             .then(|| Block::new(data.len()))
             .transpose()?;
@@ -79,8 +98,9 @@ impl Messenger {
                 .send(links, to, kind, 0, &[&envelope.to_bytes(), &inline]);
             group.unfinished += usize::from(!is_inline);
             let start = || packed.as_ref().map_or(data.pieces()[0].data, Block::data);
+            let bodies = (!is_inline).then(|| self.bodies(&group.carrier));
             // SAFETY: the block or the one piece has the data, and outlives the transfer.
-            let body = carrier.map(|it| unsafe { it.begin_send(to, start(), data.len()) });
+            let body = bodies.map(|it| unsafe { it.begin_send(to, start(), data.len()) });
             let is_over = member.plane.properties.lingers && links.is_past(mark);
             Ok::<_, Error>(((!is_over).then_some(mark), body))
         })?;
@@ -142,6 +162,7 @@ impl Messenger {
         let ended = poll::until(|cx| {
             cx.poll_again_soon();
             let mut step = || {
+                self.carry()?;
                 if !is_sending {
                     member.with(|group, _| group.matcher.advance(peer))?;
                 }
@@ -169,11 +190,13 @@ impl Messenger {
         let found = member.until(|state, cx| {
             // Looked at first, so that all that the peer sent before it left is seen below.
             let gone = self.audit(state, cx, from);
-            let (group, _) = state.group(member.id);
+            let (group, links) = state.group(member.id);
             Member::check_open(group)?;
+            let bodies = self.bodies(&group.carrier);
             let gone = gone.or_else(|| group.membership.status(from));
             // SAFETY: core passes the call's tensors or blocks, which outlive this future.
-            let found = unsafe { group.matcher.take(from, &expected, into, &*self.data) }?;
+            let found = unsafe { group.matcher.take(from, &expected, into, bodies) }?;
+            group.carrier.advance(&mut group.membership, links);
             group.unfinished += usize::from(!matches!(found, None | Some((_, Landing::Inline(_)))));
             match (found, gone) {
                 (None, Some(status)) => Err(self.error(from, status)),
@@ -232,9 +255,10 @@ impl Messages for Messenger {
 
     fn relieve(&self) -> bool {
         let is_busy = self.member.pumped(|state| {
-            let (group, _) = state.group(self.member.id);
+            let (group, links) = state.group(self.member.id);
             Member::check_open(group)?;
-            let senders = group.matcher.relieve(&*self.data);
+            let senders = group.matcher.relieve(self.bodies(&group.carrier));
+            group.carrier.advance(&mut group.membership, links);
             let is_there = |from| state.status(self.member.id, from).is_none();
             Ok(senders.into_iter().any(is_there))
         });

@@ -2,8 +2,7 @@
 
 use std::sync::Arc;
 
-use alcoll_control::Transfer;
-use alcoll_core::{DType, Error, Op, Result, poll, quarantine};
+use alcoll_core::{DType, Op, Result, poll, quarantine};
 use smallvec::SmallVec;
 
 use alcoll_plugin::abi::{self, Handle, Operation, Segment};
@@ -23,8 +22,8 @@ pub type Span = (*mut u8, usize);
 /// memory in quarantine, where it is never freed.
 pub struct Request {
     comm: Arc<VendorComm>,
-    handle: Option<Handle>,
-    failure: Option<Error>,
+    handle: Handle,
+    /// Empty once it has ended.
     memory: SmallVec<[usize; 2]>,
 }
 
@@ -60,8 +59,7 @@ impl Request {
             unsafe { invoke!(plugin, comm_begin(&operation, &mut handle)) }?;
             Ok(Self {
                 comm: comm.clone(),
-                handle: Some(handle),
-                failure: None,
+                handle,
                 memory: [input.addr(), output.addr()].into(),
             })
         })
@@ -99,8 +97,7 @@ impl Request {
             }?;
             Ok(Self {
                 comm: comm.clone(),
-                handle: Some(handle),
-                failure: None,
+                handle,
                 memory,
             })
         })
@@ -109,38 +106,20 @@ impl Request {
     /// Waits for it.
     #[inline]
     pub async fn complete(mut self) -> Result<()> {
-        poll::until(|cx| {
+        let ended = poll::until(|cx| {
             cx.poll_again_soon();
-            self.test()
-                .map(|has_ended| has_ended.then_some(()))
-                .transpose()
-        })
-        .await
-    }
-}
-
-impl Transfer for Request {
-    #[inline]
-    fn test(&mut self) -> Result<bool> {
-        self.failure.clone().map_or(Ok(()), Err)?;
-        let Some(handle) = &mut self.handle else {
-            return Ok(true);
-        };
-        // SAFETY: the handle is live until it fails or its communicator closes, and only this request has it.
-        let tested = self
-            .comm
-            .with_handle(|plugin, _| unsafe { invoke!(plugin, test(handle)) });
-        let is_done = tested.inspect_err(|error| self.failure = Some(error.clone()))?;
-        if is_done {
-            self.handle = None;
-        }
-        Ok(is_done)
+            // SAFETY: the handle is live until it ends or fails, after which it is not polled.
+            let tested = (self.comm)
+                .with_handle(|plugin, _| unsafe { invoke!(plugin, test(&mut self.handle)) });
+            tested.map(|has_ended| has_ended.then_some(())).transpose()
+        });
+        ended.await.map(|()| self.memory.clear())
     }
 }
 
 impl Drop for Request {
     fn drop(&mut self) {
-        if self.handle.is_some() {
+        if !self.memory.is_empty() {
             quarantine::hold(&self.memory);
         }
     }

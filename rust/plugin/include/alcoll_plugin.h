@@ -306,8 +306,8 @@ typedef struct alcoll_plugin {
      * number that is equal for streams which can share memory and events. */
     alcoll_status (*stream_locate)(alcoll_handle stream, int32_t *device, alcoll_handle *context);
 
-    /* Operations on host memory, in a communicator joined with a device of -1. Several may be in
-     * flight, and each gives a request for test. An exchange has a segment for each rank in both
+    /* Collectives on host memory, in a communicator joined with a device of -1. They run in the
+     * order begun, and each gives a request for test. An exchange has a segment for each rank in both
      * lists, with from in sends and to in receives. The data must last until the request has
      * ended. */
     alcoll_status (*comm_begin)(const alcoll_operation *operation, alcoll_handle *request);

@@ -6,6 +6,7 @@ pub mod abi;
 mod catalog;
 pub mod dynamic;
 mod installer;
+mod oneapi_remedies;
 pub mod oneccl;
 mod plugin;
 mod remedies;

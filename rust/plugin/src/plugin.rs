@@ -72,7 +72,8 @@ impl Plugin {
             Err(reason) => {
                 let absent = reason.split_once(": cannot open shared object file");
                 let remedy = match absent.filter(|(absent, _)| Path::new(absent) != file) {
-                    Some((soname, _)) => installer.provide(soname),
+                    Some((soname, _)) => (installer.provide_intel(soname))
+                        .unwrap_or_else(|| installer.provide(soname)),
                     None if reason.contains("undefined symbol") || reason.contains("version `") => {
                         installer.rebuild("Build for the libraries that are here", "")
                     }

@@ -3,13 +3,14 @@
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
 use std::sync::{Mutex, Once};
 
-use crate::plugin::Plugin;
+use crate::{oneccl::Job, plugin::Plugin};
 
 /// The libraries make this process-wide: each is loaded once and for good, reads the environment
 /// once, and has exit handlers.
 pub static STATE: State = State {
     loaded: Mutex::new(Vec::new()),
-    oneccl_settings: Mutex::new(Vec::new()),
+    oneccl_job: Mutex::new(None),
+    is_oneccl_shared: AtomicBool::new(false),
     oneccl_configured: Once::new(),
     closing: AtomicUsize::new(0),
     closer: AtomicU32::new(0),
@@ -18,8 +19,9 @@ pub static STATE: State = State {
 
 pub struct State {
     pub loaded: Mutex<Vec<&'static Plugin>>,
-    /// Environment variables. Empty until there is a job.
-    pub oneccl_settings: Mutex<Vec<(&'static str, String)>>,
+    pub oneccl_job: Mutex<Option<Job>>,
+    /// Whether something else had loaded oneCCL before alcoll did.
+    pub is_oneccl_shared: AtomicBool,
     pub oneccl_configured: Once,
     /// Communicators that threads of their own are freeing, and the process that has those threads.
     pub closing: AtomicUsize,

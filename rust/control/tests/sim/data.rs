@@ -1,11 +1,11 @@
 //! A data backend that, like a vendor's library, compares nothing and waits for ever.
 
 use std::collections::{BTreeMap, HashMap};
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use alcoll_control::{Collectives, Connector, Exchange, Transfer};
+use alcoll_control::{Bodies, Collectives, Connector, Exchange, Transfer};
 use alcoll_core::{Buffer, Op, Result, Work, lock, poll};
 
 /// What each rank has given to a collective, for each other rank or once for all.
@@ -21,6 +21,7 @@ pub struct Fabric {
     pub freed: AtomicUsize,
     tokens: AtomicUsize,
     pub inline_limit: AtomicUsize,
+    pub lacks_messages: AtomicBool,
 }
 
 #[derive(Default)]
@@ -129,6 +130,31 @@ impl Connector for Data {
     }
 }
 
+impl Bodies for Data {
+    unsafe fn begin_send(&self, to: usize, data: *mut u8, len: usize) -> Result<Box<dyn Transfer>> {
+        let key = self.next_body(self.rank, to);
+        // SAFETY: passed on from the caller.
+        let body = unsafe { std::slice::from_raw_parts(data, len) }.to_vec();
+        lock(&self.fabric.bodies).insert(key, Some(body));
+        Ok(Box::new(Body(self.fabric.clone(), key, None)))
+    }
+
+    unsafe fn begin_receive(
+        &self,
+        from: usize,
+        data: *mut u8,
+        len: usize,
+    ) -> Result<Box<dyn Transfer>> {
+        // SAFETY: passed on from the caller.
+        let into = unsafe { Buffer::single(data, len, alcoll_core::DType::UInt8) };
+        Ok(Box::new(Body(
+            self.fabric.clone(),
+            self.next_body(from, self.rank),
+            Some(into),
+        )))
+    }
+}
+
 impl Collectives for Data {
     fn name(&self) -> &'static str {
         "memory"
@@ -170,27 +196,8 @@ impl Collectives for Data {
         })
     }
 
-    unsafe fn begin_send(&self, to: usize, data: *mut u8, len: usize) -> Result<Box<dyn Transfer>> {
-        let key = self.next_body(self.rank, to);
-        // SAFETY: passed on from the caller.
-        let body = unsafe { std::slice::from_raw_parts(data, len) }.to_vec();
-        lock(&self.fabric.bodies).insert(key, Some(body));
-        Ok(Box::new(Body(self.fabric.clone(), key, None)))
-    }
-
-    unsafe fn begin_receive(
-        &self,
-        from: usize,
-        data: *mut u8,
-        len: usize,
-    ) -> Result<Box<dyn Transfer>> {
-        // SAFETY: passed on from the caller.
-        let into = unsafe { Buffer::single(data, len, alcoll_core::DType::UInt8) };
-        Ok(Box::new(Body(
-            self.fabric.clone(),
-            self.next_body(from, self.rank),
-            Some(into),
-        )))
+    fn bodies(&self) -> Option<&dyn Bodies> {
+        (!self.fabric.lacks_messages.load(SeqCst)).then_some(self)
     }
 
     fn free(&self) {

@@ -1,5 +1,7 @@
 //! Messages pair by tag, and one that cannot arrive is an error.
 
+use std::sync::atomic::Ordering::SeqCst;
+
 use alcoll_core::{ErrorKind, PeerStatus, lost};
 
 use crate::calls::*;
@@ -11,11 +13,13 @@ const LONG: usize = 2000;
 
 #[test]
 fn messages_are_taken_by_tag_in_any_order() {
-    for seed in 0..50 {
+    for seed in 0..70 {
+        // With no messages in the data backend, the longest takes two chunks of the transport.
+        let (is_carried, long) = (seed >= 50, if seed >= 50 { 10 * LONG } else { LONG });
         let main = move |world: Comm| async move {
             let mut random = Random(seed);
             let mut messages: Vec<_> = (0..12)
-                .map(|value| (random.below(4) as u64, [0, 3, LONG][random.below(3)], value))
+                .map(|value| (random.below(4) as u64, [0, 3, long][random.below(3)], value))
                 .collect();
             if world.rank() == 0 {
                 for (tag, len, value) in messages {
@@ -30,7 +34,9 @@ fn messages_are_taken_by_tag_in_any_order() {
             }
             Ok(())
         };
-        Job::new(Options::new(2, seed), main).succeed();
+        let mut job = Job::new(Options::new(2, seed), main);
+        job.fabric.lacks_messages.store(is_carried, SeqCst);
+        job.succeed();
     }
 }
 

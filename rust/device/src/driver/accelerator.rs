@@ -99,7 +99,7 @@ impl Accelerator {
             let is_cuda = self.is_cuda();
             let library = self.catalog.load(if is_cuda { "nccl" } else { "oneccl" })?;
             if !is_cuda {
-                alcoll_plugin::oneccl::configure();
+                alcoll_plugin::oneccl::configure()?;
             }
             if library.table.comm_launch.is_none() {
                 bail!(

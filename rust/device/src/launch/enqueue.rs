@@ -144,7 +144,7 @@ impl Launch {
     /// Waits until the library has taken in the last call.
     fn settle(&self, runner: &mut Runner<'_, '_>, vendor: &VendorComm) -> Result<()> {
         let is_ready = || {
-            // Without a stream to do the work, it advances only while it is polled.
+            // Where a thread does the work, it may need this core, and wakes nobody.
             let polls = if self.runs_ahead() { 1 } else { 64 };
             for _ in 1..polls {
                 if vendor.is_ready()? {

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use alcoll_control::{Collectives, Connector, Exchange, Transfer};
+use alcoll_control::{Bodies, Collectives, Connector, Exchange, Transfer};
 use alcoll_core::{Block, Buffer, Op, Result, Work, poll};
 use alcoll_plugin::abi::{self, Handle};
 use alcoll_plugin::invoke;
@@ -141,6 +141,23 @@ impl Connector for Mpi {
     }
 }
 
+impl Bodies for Mpi {
+    unsafe fn begin_send(&self, to: usize, data: *mut u8, len: usize) -> Result<Box<dyn Transfer>> {
+        // SAFETY: passed on from the caller.
+        unsafe { self.body(request::send(to, BODIES, data), len) }
+    }
+
+    unsafe fn begin_receive(
+        &self,
+        from: usize,
+        data: *mut u8,
+        len: usize,
+    ) -> Result<Box<dyn Transfer>> {
+        // SAFETY: passed on from the caller.
+        unsafe { self.body(request::receive(from, BODIES, data), len) }
+    }
+}
+
 impl Collectives for Mpi {
     fn name(&self) -> &'static str {
         "mpi"
@@ -183,19 +200,8 @@ impl Collectives for Mpi {
         Box::pin(self.swap(exchange))
     }
 
-    unsafe fn begin_send(&self, to: usize, data: *mut u8, len: usize) -> Result<Box<dyn Transfer>> {
-        // SAFETY: passed on from the caller.
-        unsafe { self.body(request::send(to, BODIES, data), len) }
-    }
-
-    unsafe fn begin_receive(
-        &self,
-        from: usize,
-        data: *mut u8,
-        len: usize,
-    ) -> Result<Box<dyn Transfer>> {
-        // SAFETY: passed on from the caller.
-        unsafe { self.body(request::receive(from, BODIES, data), len) }
+    fn bodies(&self) -> Option<&dyn Bodies> {
+        Some(self)
     }
 
     fn free(&self) {

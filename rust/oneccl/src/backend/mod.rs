@@ -7,12 +7,12 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::time::Duration;
 
-use alcoll_control::{Collectives, Connector, Exchange, Transfer};
+use alcoll_control::{Bodies, Collectives, Connector, Exchange};
 use alcoll_core::{Buffer, Op, Result, Work, bail, poll};
 use alcoll_plugin::vendor_comm::VendorComm;
-use alcoll_plugin::{Catalog, Plugin, abi};
+use alcoll_plugin::{Catalog, Plugin};
 
-use crate::request::{HOST, Request};
+use crate::request::HOST;
 
 /// The descriptors that must be free when a communicator is made.
 const DESCRIPTORS: usize = 16;
@@ -29,10 +29,13 @@ struct OneCcl {
     lead: AtomicUsize,
 }
 
-/// Loads oneCCL.
-pub fn connector(catalog: &Catalog) -> Result<Arc<dyn Connector>> {
-    alcoll_plugin::oneccl::configure();
-    Ok(Arc::new(OneCclConnector(catalog.load("oneccl")?)))
+/// Loads oneCCL for a world of `size` ranks. A world of one never starts it.
+pub fn connector(catalog: &Catalog, size: usize) -> Result<Arc<dyn Connector>> {
+    let plugin = catalog.load("oneccl")?;
+    if size > 1 {
+        alcoll_plugin::oneccl::configure()?;
+    }
+    Ok(Arc::new(OneCclConnector(plugin)))
 }
 
 impl OneCclConnector {
@@ -110,7 +113,7 @@ impl Collectives for OneCcl {
         "oneccl"
     }
 
-    // oneCCL moves data only while it is polled.
+    // oneCCL's threads wake nobody when a call ends.
     fn yielding(&self) -> Duration {
         Duration::from_millis(40)
     }
@@ -137,23 +140,9 @@ impl Collectives for OneCcl {
         Box::pin(self.swap(exchange))
     }
 
-    unsafe fn begin_send(&self, to: usize, data: *mut u8, len: usize) -> Result<Box<dyn Transfer>> {
-        // SAFETY: passed on from the caller.
-        Ok(Box::new(unsafe {
-            Request::begin(&self.comm, abi::SEND, [data; 2], len, to, None)
-        }?))
-    }
-
-    unsafe fn begin_receive(
-        &self,
-        from: usize,
-        data: *mut u8,
-        len: usize,
-    ) -> Result<Box<dyn Transfer>> {
-        // SAFETY: passed on from the caller.
-        Ok(Box::new(unsafe {
-            Request::begin(&self.comm, abi::RECEIVE, [data; 2], len, from, None)
-        }?))
+    // oneCCL 2022 crashes in a send that has no stream.
+    fn bodies(&self) -> Option<&dyn Bodies> {
+        None
     }
 
     fn leave(&self, is_tidy: bool) {

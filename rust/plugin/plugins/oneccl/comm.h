@@ -1,120 +1,82 @@
-/* A communicator, and the calls that it has in flight. */
+/* A communicator, and the thread that calls it. */
 #pragma once
 
-#include <deque>
-#include <optional>
-
-#include "../common/exceptions.h"
+#include "helper.h"
 #include "rendezvous.h"
 
 namespace alcoll {
 
-/* The sender and the receiver of a message. oneCCL gives all their messages one tag, and lets a
- * later one overtake one that libfabric had no room for. So they go one after the other. */
-using Lane = std::pair<int32_t, int32_t>;
-
-struct PendingCall {
-    PendingCall(std::optional<Lane> lane, const char *name, std::function<void()> body)
-        : lane(lane), call(name, std::move(body)) {}
-
-    const std::optional<Lane> lane;
-    Call call;
-};
-
-class VendorComm : public std::enable_shared_from_this<VendorComm> {
-  public:
-    VendorComm(const Token &token, alcoll_ranks ranks) : token(token), ranks(ranks) {}
-
-    /* What was given up cannot be taken back from oneCCL. Its communicator is kept, or the next one
-     * would get the same tags and with them its messages. */
-    ~VendorComm() {
-        if (!made) return;
-        if (given_up || unfinished)
-            keep(std::move(made));
-        else
-            retire(std::move(made));
-    }
-
-    /* make gives the communicator for a store. It blocks, so it gets a thread. */
-    template <class Make> void join(Make make) {
-        ++joiners;
-        try {
-            std::thread([self = shared_from_this(), make]() mutable {
-                self->meet(make);
-                self.reset();
-                --joiners;
-            }).detach();
-        } catch (...) {
-            --joiners;
-            throw;
-        }
-    }
-
-    alcoll_status join_state() const {
-        const alcoll_status status = joined;
-        return status == ALCOLL_FAILED ? fail(status, "%s", join_failure.c_str()) : status;
-    }
-
-    void give_up() { given_up = true; }
-
-    const ccl::communicator &communicator() const { return *made; }
-
-    std::shared_ptr<PendingCall> start(std::optional<Lane> lane, const char *name,
-                                       std::function<void()> body) {
-        if (joined != ALCOLL_OK) throw std::logic_error("the communicator has not been joined");
-        const auto call = std::make_shared<PendingCall>(lane, name, [this, body = std::move(body)] {
-            ++unfinished;
-            body();
-            --unfinished;
-        });
-        if (lane) lanes[*lane].push_back(call);
-        /* oneCCL numbers collectives in the order in which they start. */
-        advance(*call);
-        return call;
-    }
-
-    alcoll_status advance(PendingCall &pending) {
-        if (pending.lane)
-            /* One that has failed keeps the lane, as its message may yet arrive. */
-            for (auto &queue = lanes[*pending.lane]; !queue.empty(); queue.pop_front()) {
-                const alcoll_status status = queue.front()->call.advance();
-                if (status && pending.call.is_pending()) return status;
-                if (status) break;
-            }
-        return pending.call.advance();
-    }
+/* What a call uses. It outlives the handle for as long as the helper thread does. */
+struct Member {
+    Member(const Token &token, alcoll_ranks ranks) : token(token), ranks(ranks) {}
 
     const Token token;
     const alcoll_ranks ranks;
-    /* Held for start, advance and what follows. */
-    std::mutex mutex;
-    /* The last launch, unless it has succeeded. */
-    std::shared_ptr<PendingCall> launched;
-
-  private:
-    template <class Make> void meet(Make make) {
-        const alcoll_status status = guarded("making a oneCCL communicator", [&] {
-            made = Rendezvous(token, ranks, given_up).hold(make);
-            return ALCOLL_OK;
-        });
-        if (status) join_failure = last_error();
-        if (join_failure.find("unexpected comm_id") != std::string::npos)
-            join_failure = "oneCCL has room for about 170 communicators in a process, and keeps "
-                           "those that ended in an error. Close some, or use another backend";
-        joined = status;
-    }
-
-    /* The joining thread sets these two before joined. */
-    std::shared_ptr<ccl::communicator> made;
-    std::string join_failure;
-    std::atomic<alcoll_status> joined{ALCOLL_PENDING};
+    std::shared_ptr<ccl::communicator> communicator;
     std::atomic<bool> given_up{false};
-    int unfinished = 0;
-    std::map<Lane, std::deque<std::shared_ptr<PendingCall>>> lanes;
 };
 
-inline std::shared_ptr<VendorComm> &as_comm(alcoll_handle handle) {
-    return *reinterpret_cast<std::shared_ptr<VendorComm> *>(handle);
-}
+class VendorComm {
+  public:
+    /* Starts to join. make gives the communicator for a store. */
+    template <class Make>
+    VendorComm(const Token &token, alcoll_ranks ranks, Make make)
+        : member(std::make_shared<Member>(token, ranks)),
+          helper(Helper::start([member = member](bool is_tidy) { part(*member, is_tidy); })),
+          joining(helper->post("making a oneCCL communicator",
+                               [&member = *member, make] { join(member, make); })) {}
+
+    alcoll_ranks ranks() const { return member->ranks; }
+
+    alcoll_status state() const {
+        if (const alcoll_status status = joining->state()) return status;
+        return launched ? launched->state() : ALCOLL_OK;
+    }
+
+    std::shared_ptr<Call> start(const char *name, std::function<void(const Member &)> body) {
+        if (joining->state()) throw std::logic_error("the communicator has not been joined");
+        return helper->post(name, [&member = *member, body = std::move(body)] { body(member); });
+    }
+
+    /* The same for a call whose end state tells. */
+    void launch(const char *name, std::function<void(const Member &)> body) {
+        if (state()) throw std::logic_error("the communicator's last call has not ended");
+        launched = start(name, std::move(body));
+    }
+
+    void close(bool abort) {
+        member->given_up = true;
+        /* A rendezvous notices that, and may hold a lock that others wait for. */
+        if (joining->state() == ALCOLL_OK) helper->demote();
+        helper->close(abort);
+    }
+
+  private:
+    template <class Make> static void join(Member &member, Make make) {
+        try {
+            Rendezvous rendezvous(member.token, member.ranks, member.given_up);
+            member.communicator = rendezvous.hold(make);
+        } catch (const ccl::exception &error) {
+            if (!std::strstr(error.what(), "unexpected comm_id")) throw;
+            throw std::runtime_error("oneCCL has room for about 170 communicators in a process, "
+                                     "and keeps those that ended in an error. Close some, or use "
+                                     "another backend");
+        }
+    }
+
+    /* What was given up cannot be taken back from oneCCL. Its communicator is kept, or the next one
+     * would get the same tags and with them its messages. */
+    static void part(Member &member, bool is_tidy) {
+        if (!member.communicator) return;
+        (is_tidy && !Worker::has_ended() ? retire : keep)(std::move(member.communicator));
+    }
+
+    const std::shared_ptr<Member> member;
+    const std::shared_ptr<Helper> helper;
+    const std::shared_ptr<Call> joining;
+    std::shared_ptr<Call> launched;
+};
+
+inline VendorComm &as_comm(alcoll_handle handle) { return *reinterpret_cast<VendorComm *>(handle); }
 
 } // namespace alcoll

@@ -10,7 +10,7 @@ namespace alcoll {
 using Segments = std::vector<alcoll_segment>;
 
 /* One side of an exchange, without the rank's own part: in place if the rest is end to end, and
- * else in a block. It lives on the call's fiber, so it stays if the call is given up. */
+ * else in a block. It lives on the helper's stack, so it stays if the call is given up. */
 class Row {
   public:
     template <class Address>
@@ -63,15 +63,15 @@ class Row {
     std::unique_ptr<char[]> block;
 };
 
-inline void exchange(const VendorComm &comm, const Segments &sends, const Segments &receives) {
-    const int32_t own = comm.ranks.rank;
+inline void exchange(const Member &member, const Segments &sends, const Segments &receives) {
+    const int32_t own = member.ranks.rank;
     Row sent(sends, &alcoll_segment::from, own), received(receives, &alcoll_segment::to, own);
     char *from = sent.place(), *to = received.place();
     sent.pack();
     if (sends[own].bytes && sends[own].from != receives[own].to)
         std::memmove(receives[own].to, sends[own].from, sends[own].bytes);
     ccl::alltoallv(from, sent.counts, to, received.counts, ccl::datatype::uint8,
-                   comm.communicator())
+                   *member.communicator)
         .wait();
     received.unpack();
 }

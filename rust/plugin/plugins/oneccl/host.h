@@ -1,4 +1,4 @@
-/* Operations on host memory, each with a request. */
+/* Collectives on host memory, each with a request. */
 #pragma once
 
 #include "exchange.h"
@@ -6,49 +6,42 @@
 
 namespace alcoll {
 
-struct Request {
-    std::shared_ptr<VendorComm> comm;
-    std::shared_ptr<PendingCall> pending;
-};
+using Request = std::shared_ptr<Call>;
 
-inline alcoll_handle request_for(const std::shared_ptr<VendorComm> &comm, std::optional<Lane> lane,
-                                 const char *name, std::function<void()> body) {
-    auto request = std::make_unique<Request>(Request{comm, nullptr});
-    const std::lock_guard<std::mutex> lock(comm->mutex);
-    request->pending = comm->start(lane, name, std::move(body));
-    return reinterpret_cast<alcoll_handle>(request.release());
+inline alcoll_status begin(alcoll_handle comm, const char *name,
+                           std::function<void(const Member &)> body, alcoll_handle *handle) {
+    auto request = std::make_unique<Request>();
+    *request = as_comm(comm).start(name, std::move(body));
+    *handle = reinterpret_cast<alcoll_handle>(request.release());
+    return ALCOLL_OK;
 }
 
 inline alcoll_status comm_begin(const alcoll_operation *operation, alcoll_handle *request) {
     return guarded("starting an operation", [&] {
-        const auto &comm = as_comm(operation->comm);
-        *request = request_for(
-            comm, lane_of(*operation, comm->ranks.rank), name_of(operation->kind),
-            [&comm = *comm, operation = *operation] { issue(operation, comm).wait(); });
-        return ALCOLL_OK;
+        /* oneCCL 2022 would crash. */
+        if (is_message(*operation)) throw std::invalid_argument("a message needs a stream");
+        const auto body = [operation = *operation](const Member &member) {
+            issue(operation, member).wait();
+        };
+        return begin(operation->comm, name_of(operation->kind), body, request);
     });
 }
 
-inline alcoll_status comm_exchange(alcoll_handle handle, const alcoll_segment *sends,
+inline alcoll_status comm_exchange(alcoll_handle comm, const alcoll_segment *sends,
                                    const alcoll_segment *receives, alcoll_handle *request) {
     return guarded("starting an exchange", [&] {
-        const auto &comm = as_comm(handle);
-        const int32_t size = comm->ranks.size;
-        *request = request_for(comm, std::nullopt, "ccl::alltoallv",
-                               [&comm = *comm, sends = Segments(sends, sends + size),
-                                receives = Segments(receives, receives + size)] {
-                                   exchange(comm, sends, receives);
-                               });
-        return ALCOLL_OK;
+        const int32_t size = as_comm(comm).ranks().size;
+        const auto body = [sends = Segments(sends, sends + size),
+                           receives = Segments(receives, receives + size)](const Member &member) {
+            exchange(member, sends, receives);
+        };
+        return begin(comm, "ccl::alltoallv", body, request);
     });
 }
 
 inline alcoll_status test(alcoll_handle *handle) {
     Request *request = reinterpret_cast<Request *>(*handle);
-    const alcoll_status status = guarded("testing an operation", [&] {
-        const std::lock_guard<std::mutex> lock(request->comm->mutex);
-        return request->comm->advance(*request->pending);
-    });
+    const alcoll_status status = (*request)->state();
     if (status != ALCOLL_PENDING) {
         delete request;
         *handle = 0;

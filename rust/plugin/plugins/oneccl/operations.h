@@ -44,44 +44,13 @@ inline const char *name_of(int32_t kind) {
     }
 }
 
-inline std::optional<Lane> lane_of(const alcoll_operation &operation, int32_t rank) {
-    if (operation.kind == ALCOLL_SEND) return Lane{rank, operation.peer};
-    if (operation.kind == ALCOLL_RECEIVE) return Lane{operation.peer, rank};
-    return std::nullopt;
-}
-
-/* Goes ahead of each message. One that was never received outlives its communicator, whose tags
- * oneCCL then gives to a later one. */
-struct Label {
-    uint64_t comm;
-    uint64_t bytes;
-};
-
-inline void send_label(const VendorComm &comm, uint64_t bytes, int peer) {
-    Label label{comm.token.number, bytes};
-    ccl::send(&label, sizeof label, ccl::datatype::uint8, peer, comm.communicator()).wait();
-}
-
-/* Drops what is left from earlier communicators. */
-inline void receive_label(const VendorComm &comm, uint64_t bytes, int peer) {
-    const auto receive = [&](void *into, size_t count) {
-        ccl::recv(into, count, ccl::datatype::uint8, peer, comm.communicator()).wait();
-    };
-    Label label;
-    for (receive(&label, sizeof label); label.comm != comm.token.number;) {
-        const std::unique_ptr<char[]> stale(new char[label.bytes]);
-        receive(stale.get(), label.bytes);
-        receive(&label, sizeof label);
-    }
-    if (label.bytes != bytes)
-        throw std::length_error("the message has " + std::to_string(label.bytes) + " bytes, not " +
-                                std::to_string(bytes));
+inline bool is_message(const alcoll_operation &operation) {
+    return operation.kind == ALCOLL_SEND || operation.kind == ALCOLL_RECEIVE;
 }
 
 template <class... Stream>
-ccl::event issue(const alcoll_operation &operation, const VendorComm &comm,
-                 const Stream &...stream) {
-    const ccl::communicator &ranks = comm.communicator();
+ccl::event issue(const alcoll_operation &operation, const Member &member, const Stream &...stream) {
+    const ccl::communicator &ranks = *member.communicator;
     const ccl::datatype type = datatype(operation.type);
     const size_t count = operation.count;
     const int peer = operation.peer;
@@ -97,15 +66,11 @@ ccl::event issue(const alcoll_operation &operation, const VendorComm &comm,
         return ccl::reduce_scatter(input, output, count, type, reduction(operation.op), ranks,
                                    stream...);
     case ALCOLL_BROADCAST:
-        return ccl::broadcast(comm.ranks.rank == peer ? input : output, output, count, type, peer,
+        return ccl::broadcast(member.ranks.rank == peer ? input : output, output, count, type, peer,
                               ranks, stream...);
     case ALCOLL_ALLGATHER: return ccl::allgather(input, output, count, type, ranks, stream...);
-    case ALCOLL_SEND:
-        send_label(comm, count * ccl::get_datatype_size(type), peer);
-        return ccl::send(input, count, type, peer, ranks, stream...);
-    default:
-        receive_label(comm, count * ccl::get_datatype_size(type), peer);
-        return ccl::recv(output, count, type, peer, ranks, stream...);
+    case ALCOLL_SEND: return ccl::send(input, count, type, peer, ranks, stream...);
+    default: return ccl::recv(output, count, type, peer, ranks, stream...);
     }
 }
 

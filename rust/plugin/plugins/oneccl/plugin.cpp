@@ -49,39 +49,30 @@ alcoll_status comm_join(alcoll_stream like, const alcoll_token *bytes, alcoll_ra
         start_runtime();
         Token token;
         std::memcpy(&token, bytes, sizeof token);
-        const auto comm = std::make_shared<VendorComm>(token, ranks);
+        VendorComm *comm;
         if (like.device < 0) {
-            comm->join([ranks](const Store &store) {
+            comm = new VendorComm(token, ranks, [ranks](const Store &store) {
                 return ccl::create_communicator(ranks.size, ranks.rank, store);
             });
         } else {
 #ifdef CCL_ENABLE_SYCL
-            join_on_queue(*comm, like);
+            comm = join_on_queue(token, ranks, like);
 #else
             return fail(ALCOLL_FAILED, "the oneCCL plugin was built for %s", MEMORY);
 #endif
         }
-        *handle = reinterpret_cast<alcoll_handle>(new std::shared_ptr<VendorComm>(comm));
+        *handle = reinterpret_cast<alcoll_handle>(comm);
         return ALCOLL_OK;
     });
 }
 
-alcoll_status comm_state(alcoll_handle handle) {
-    return guarded("testing a communicator", [&] {
-        VendorComm &comm = *as_comm(handle);
-        if (const alcoll_status status = comm.join_state()) return status;
-        const std::lock_guard<std::mutex> lock(comm.mutex);
-        if (!comm.launched) return ALCOLL_OK;
-        const alcoll_status status = comm.advance(*comm.launched);
-        if (status == ALCOLL_OK) comm.launched.reset();
-        return status;
-    });
-}
+alcoll_status comm_state(alcoll_handle handle) { return as_comm(handle).state(); }
 
 alcoll_status comm_free(alcoll_handle handle, int32_t abort) {
-    if (abort) as_comm(handle)->give_up();
-    delete &as_comm(handle);
-    return ALCOLL_OK;
+    return guarded("freeing a communicator", [&] {
+        std::unique_ptr<VendorComm>(&as_comm(handle))->close(abort);
+        return ALCOLL_OK;
+    });
 }
 
 } // namespace

@@ -10,10 +10,12 @@
 #include <algorithm>
 #include <map>
 #include <memory>
+#include <mutex>
 #include <random>
 
 #include "../common/exceptions.h"
 #include "runtime.h"
+#include "sockets.h"
 
 namespace alcoll {
 
@@ -40,6 +42,11 @@ class Stores {
         const Store store = serve();
         Token token{{}, random_number()};
         std::memcpy(token.address, store->get_address().data(), sizeof token.address - 1);
+        /* Later connections inherit from the socket that listens. With an answer, the store has
+         * accepted this rank's own. */
+        tune_sockets(token.address);
+        store->get("nothing");
+        tune_sockets(token.address);
         const std::lock_guard<std::mutex> lock(all().mutex);
         all().served[token.number] = store;
         return token;
@@ -51,7 +58,9 @@ class Stores {
         lock.unlock();
         ccl::kvs::address_type address{};
         std::memcpy(address.data(), token.address, sizeof token.address);
-        return ccl::create_kvs(address);
+        const Store store = ccl::create_kvs(address);
+        tune_sockets(address.data());
+        return store;
     }
 
   private:

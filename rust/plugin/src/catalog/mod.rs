@@ -127,6 +127,7 @@ impl Catalog {
         let mpi = Family::of_plugin(name)
             .map(|family| mpi::locate(self, family))
             .transpose()?;
+        crate::oneccl::note_other_users(name);
         if mpi.is_none() {
             needed.iter().for_each(|soname| self.prefer_wheel(soname));
         }

@@ -59,7 +59,7 @@ enum Host {
     Data(DataBackend),
 }
 
-type DataBackend = fn(&Catalog) -> Result<Arc<dyn Connector>>;
+type DataBackend = fn(&Catalog, usize) -> Result<Arc<dyn Connector>>;
 
 impl Choice {
     const fn new(name: &'static str, device: BackendPreference, host: Host) -> Self {
@@ -248,7 +248,7 @@ impl Selection {
         });
         let data = self
             .data
-            .map(|data| data(&frontend.catalog()?))
+            .map(|data| data(&frontend.catalog()?, size))
             .transpose()?;
         // In a world of one, nothing would leave the process.
         let data = data.filter(|_| size > 1).or_else(|| self.network.data());

@@ -7,7 +7,7 @@ mod reduction;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use alcoll_control::{Collectives, Connector, Exchange, Transfer, words};
+use alcoll_control::{Bodies, Collectives, Connector, Exchange, Transfer, words};
 use alcoll_core::{Buffer, DType, Op, Result, Work, bail, random};
 
 use crate::mesh::{Direction, LEAD, Mesh, Stream, YIELDING};
@@ -117,6 +117,23 @@ impl Connector for Tcp {
     }
 }
 
+impl Bodies for Tcp {
+    unsafe fn begin_send(&self, to: usize, data: *mut u8, len: usize) -> Result<Box<dyn Transfer>> {
+        // SAFETY: passed on from the caller.
+        unsafe { self.body(to, Direction::Send, data, len) }
+    }
+
+    unsafe fn begin_receive(
+        &self,
+        from: usize,
+        data: *mut u8,
+        len: usize,
+    ) -> Result<Box<dyn Transfer>> {
+        // SAFETY: passed on from the caller.
+        unsafe { self.body(from, Direction::Receive, data, len) }
+    }
+}
+
 impl Collectives for Tcp {
     fn name(&self) -> &'static str {
         "tcp"
@@ -153,19 +170,8 @@ impl Collectives for Tcp {
         Box::pin(self.drive(self.swap(exchange)))
     }
 
-    unsafe fn begin_send(&self, to: usize, data: *mut u8, len: usize) -> Result<Box<dyn Transfer>> {
-        // SAFETY: passed on from the caller.
-        unsafe { self.body(to, Direction::Send, data, len) }
-    }
-
-    unsafe fn begin_receive(
-        &self,
-        from: usize,
-        data: *mut u8,
-        len: usize,
-    ) -> Result<Box<dyn Transfer>> {
-        // SAFETY: passed on from the caller.
-        unsafe { self.body(from, Direction::Receive, data, len) }
+    fn bodies(&self) -> Option<&dyn Bodies> {
+        Some(self)
     }
 }
 
