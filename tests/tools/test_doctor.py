@@ -4,6 +4,8 @@ import ctypes.util
 import json
 import os
 import select
+import shutil
+import signal
 import socket
 import sys
 from importlib import metadata
@@ -12,12 +14,13 @@ import pytest
 from doubles.cuda import build as double
 from harness.building import driver_double, run
 from harness.installed import Copy
-from harness.toolchains import ENVS, ROOT, need
+from harness.toolchains import ENVS, ROOT, need, nvidia
 
 import alcoll
 
 HEADER = f"-I{ROOT}/rust/plugin/include"
 DOUBLE = """
+#include <fcntl.h>
 #include <signal.h>
 #include <string.h>
 #include <unistd.h>
@@ -114,6 +117,59 @@ def test_a_trial_leaves_the_users_job_alone(copy):
         found = report(copy, **job, ALCOLL_TRACE=copy.folder / "trace.json")
         assert found["backends"]["tcp"]["works"] and not select.select([listener], [], [], 0)[0]
     assert not list(copy.folder.glob("trace*"))
+
+
+def prefix_with(folder, launcher, *libraries):
+    """An MPI of one's launcher and of some of MPICH's libraries."""
+    need(launcher)
+    (folder / "bin").mkdir(parents=True)
+    (folder / "bin/mpiexec").write_text(f'#!/bin/sh\nexec {ENVS / launcher}/bin/mpiexec "$@"')
+    (folder / "bin/mpiexec").chmod(0o755)
+    (folder / "lib").mkdir()
+    (folder / "lib/mpich").symlink_to(ENVS / "mpich/lib/mpich")
+    for name in libraries:
+        shutil.copy(ENVS / "mpich/lib" / name, folder / "lib")
+    return folder
+
+
+def test_another_familys_launcher_proves_nothing(tmp_path):
+    copy = Copy(tmp_path, "mpi-mpich", "mpi-abi")
+    home = prefix_with(tmp_path / "mpi", "openmpi", "libmpi.so.12", "libmpi_abi.so.1")
+    done = text(copy, ALCOLL_MPI_HOME=home)
+    assert done.stdout.endswith("No fault was found. Not tried: mpi-mpich, mpi-abi.\n")
+
+
+@pytest.mark.slow
+def test_the_library_beside_the_mpiexec_is_enough(tmp_path):
+    copy = Copy(tmp_path, "mpi-abi")
+    copy.plan["plugins"][0]["libraries"] = []
+    copy.save()
+    home = prefix_with(tmp_path / "mpi", "mpich", "libmpi_abi.so.1")
+    found = report(copy, PATH=f"{home}/bin:/usr/bin")
+    assert found["backends"]["mpi-abi"]["works"] and found["findings"] == []
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
+def test_a_signal_leaves_no_child(copy, jobs, number):
+    started = copy.folder / "started"
+    copy.add_double("bad", DOUBLE % f'creat("{started}", 0600); pause()', HEADER)
+    process = jobs.popen(
+        [sys.executable, "-m", "alcoll", "doctor"], {"PYTHONPATH": str(copy.folder)}
+    )
+    jobs.until(started.exists)
+    process.send_signal(number)
+    assert jobs.finish(process).returncode == 128 + number
+    jobs.until(lambda: not jobs.alive())
+
+
+@no_driver
+def test_an_nccl_wheel_that_is_too_new_for_the_driver_is_named(tmp_path):
+    copy = Copy(tmp_path, "nccl")
+    (tmp_path / "nvidia/nccl/lib").mkdir(parents=True)
+    shutil.copy(nvidia("nccl") / "lib/libnccl.so.2", tmp_path / "nvidia/nccl/lib")
+    (tmp_path / "nvidia_nccl_cu13-2.28.9.dist-info").mkdir()
+    found = report(copy, LD_LIBRARY_PATH=driver_double(tmp_path / "driver", 12080))
+    assert any("runs on nvidia-nccl-cu13" in each["message"] for each in found["findings"])
 
 
 def test_a_backend_that_loads_but_cannot_run_is_an_error(tmp_path):

@@ -1,6 +1,6 @@
 //! A view of a machine in which only some prefixes exist.
 
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
 
 use super::{Host, Linkage, SearchPaths};
 
@@ -18,9 +18,11 @@ impl<'a> Confined<'a> {
         Self { host, prefixes }
     }
 
-    /// Links may lead out: a Spack view consists of them.
+    /// Links may lead in, and also out: a Spack view consists of them.
     pub fn holds(&self, path: &Path) -> bool {
-        self.prefixes.iter().any(|prefix| path.starts_with(prefix))
+        let is_below = |path: &Path| self.prefixes.iter().any(|prefix| path.starts_with(prefix));
+        let climbs = path.components().any(|part| part == Component::ParentDir);
+        !climbs && is_below(path) || self.host.resolve(path).is_some_and(|path| is_below(&path))
     }
 
     fn check(&self, path: &Path) -> Result<(), String> {

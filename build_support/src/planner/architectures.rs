@@ -24,11 +24,19 @@ pub(super) fn choose(toolkit: &Toolkit, settings: &Settings) -> Result<Vec<Archi
         .collect();
     // The driver can compile this PTX for the later GPUs that were asked for.
     let newest_listed = listed.last().map_or(0, |it| it.number);
+    let loses_ptx = listed.iter().any(|it| it.ptx && !knows(toolkit, it));
     match known.last_mut() {
-        Some(newest) => newest.ptx |= newest.number < newest_listed,
+        Some(newest) => newest.ptx |= loses_ptx || newest.number < newest_listed,
         None => return Ok(broad_set(toolkit)),
     }
     Ok(known)
+}
+
+/// The flaw of a toolkit that compiles for none of the GPUs in CMake's or torch's variable.
+pub(super) fn none_known(toolkit: &Toolkit, settings: &Settings) -> Option<String> {
+    let setting = settings.foreign_architectures.as_ref()?;
+    let knows_one = setting.value.iter().any(|it| knows(toolkit, it));
+    (!knows_one).then(|| format!("it cannot compile for {setting}"))
 }
 
 /// The warning for what CMake's or torch's variable asks for in vain.

@@ -53,15 +53,16 @@ pub(super) fn plan<'a>(draft: &mut Draft<'a>) -> Result<Option<Cuda<'a>>, Failur
 }
 
 /// What speaks against a toolkit that could be used, gravest first.
-fn flaws(toolkit: &Toolkit, facts: &Facts, settings: &Settings) -> [Option<String>; 2] {
+fn flaws(toolkit: &Toolkit, facts: &Facts, settings: &Settings) -> [Option<String>; 3] {
     let major = toolkit.version.major();
     let driver = (facts.driver.is_too_old_for(major))
         .map(|file| format!("the driver {} does not run CUDA {major}", file.display()));
     let has_nccl = usable(&facts.nccl).any(|it| nccl::fit(it, toolkit, settings).is_ok());
     let nccl = (!has_nccl).then(|| format!("there is no NCCL for CUDA {major}"));
+    let gpus = architectures::none_known(toolkit, settings);
     match settings.nccl.is_required() {
-        true => [nccl, driver],
-        false => [driver, nccl],
+        true => [nccl, driver, gpus],
+        false => [driver, gpus, nccl],
     }
 }
 

@@ -138,7 +138,8 @@ impl<'a> Draft<'a> {
             }
         }
         let used = tried.iter().filter(|attempt| attempt.rejected.is_none());
-        used.clone().for_each(|attempt| self.remember(attempt));
+        used.clone()
+            .for_each(|attempt| self.remember(name, attempt));
         let mut used: Vec<String> = used.map(Attempt::label).collect();
         used.dedup();
         let component = Component {
@@ -156,11 +157,13 @@ impl<'a> Draft<'a> {
     }
 
     /// Lets a build in another shell, where no module is loaded, find what this one used.
-    fn remember(&mut self, Attempt { place, origin, .. }: &Attempt) {
+    fn remember(&mut self, name: ComponentName, Attempt { place, origin, .. }: &Attempt) {
         let place = Path::new(place);
         let is_program = place.parent().is_some_and(|dir| dir.ends_with("bin"));
         let prefix = place.ancestors().nth(if is_program { 2 } else { 0 });
-        let is_found_anyway = self.settings.given.contains_key(origin)
+        // A remedy for one component may unset these two, on which others depend.
+        let stays = !["ALCOLL_PREFIXES", "MPICC"].contains(&origin.as_str());
+        let is_found_anyway = stays && self.settings.given.contains_key(origin)
             || ["Python", "the framework", "system"].contains(&origin.as_str())
             || (self.facts.temporary.iter()).any(|env| place.starts_with(env));
         let prefix = prefix.and_then(Path::to_str).filter(|_| !is_found_anyway);
@@ -168,7 +171,12 @@ impl<'a> Draft<'a> {
         else {
             return;
         };
-        let list = (self.plan.settings.entry("CMAKE_PREFIX_PATH".into())).or_default();
+        let variable = match name {
+            // It must come before an nvcc on PATH.
+            ComponentName::Cuda => "CUDA_HOME",
+            _ => "CMAKE_PREFIX_PATH",
+        };
+        let list = self.plan.settings.entry(variable.into()).or_default();
         if !list.split(':').any(|old| old == prefix) {
             *list += &format!("{}{prefix}", if list.is_empty() { "" } else { ":" });
         }

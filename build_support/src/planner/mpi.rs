@@ -1,10 +1,10 @@
 //! Plans one plugin for each family of MPI that is installed.
 
 use super::draft::{Draft, Refusal, attempts};
+use crate::Failure;
 use crate::plan::{Attempt, ComponentName, PluginName, Tool};
 use crate::probe::{Mpi, MpiFamily, NO_MPI_HEADER, usable};
 use crate::remedy::{advise, rebuild, rebuild_with};
-use crate::{Failure, Settings};
 
 const NAME: ComponentName = ComponentName::Mpi;
 
@@ -26,13 +26,13 @@ pub(super) fn plan(draft: &mut Draft) -> Result<(), Failure> {
     if let Some(attempt) = bad_home {
         return draft.refuse(
             NAME,
-            Refusal::after_search("MPI", remedy(&tried, settings), vec![attempt.clone()]),
+            Refusal::after_search("MPI", remedy(&tried, draft), vec![attempt.clone()]),
         );
     }
     let Some(first) = usable(findings).next() else {
         return draft.refuse(
             NAME,
-            Refusal::after_search("MPI", remedy(&tried, settings), tried),
+            Refusal::after_search("MPI", remedy(&tried, draft), tried),
         );
     };
     let compiler = match &draft.facts.compilers.c {
@@ -89,7 +89,8 @@ pub(super) fn plan(draft: &mut Draft) -> Result<(), Failure> {
 }
 
 /// Installs no MPI beside another: wheels of MPI share their files, and `mpiexec` would change.
-fn remedy(tried: &[Attempt], settings: &Settings) -> String {
+fn remedy(tried: &[Attempt], draft: &Draft) -> String {
+    let settings = draft.settings;
     let build = rebuild_with(NAME, settings, &[]);
     let has_library = (tried.iter().filter_map(|attempt| attempt.rejected.as_ref()))
         .any(|why| why.ends_with(NO_MPI_HEADER));
@@ -102,6 +103,11 @@ fn remedy(tried: &[Attempt], settings: &Settings) -> String {
         advise(
             "Build with pip or uv, which download the headers",
             &[&build],
+        )
+    } else if let Some(mpiexec) = &draft.facts.packages.mpiexec {
+        format!(
+            "Set ALCOLL_MPI_HOME to the prefix of the MPI that {} belongs to.",
+            mpiexec.display()
         )
     } else {
         let sentence = "Set ALCOLL_MPI_HOME to an MPI with its headers, or install MPICH";

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use super::environments::Environments;
-use super::survey::{Survey, file_name, parent};
+use super::survey::{Survey, file_name, parent, prefix_of};
 use super::{
     Finding, Place, Rejection, SharedLibrary, cray, cuda, distinct, header, library, modules,
     oneapi, wrapper,
@@ -133,6 +133,10 @@ fn search(survey: &Survey, envs: &Environments) -> Vec<Finding<Mpi>> {
         findings.push(Place::new(&path, "PATH").holds(from_wrapper(survey, &path)));
     }
     findings.extend(envs.prefixes.iter().cloned().flat_map(at_prefix));
+    // An MPI that is installed only for running jobs has no wrapper.
+    let launchers = survey.which("mpiexec").into_iter();
+    let homes = launchers.map(|path| Place::new(prefix_of(&survey.resolve(&path)), "PATH"));
+    findings.extend(homes.flat_map(at_prefix));
     let (place, paths) = modules::search_paths(survey);
     if let Ok(found) = inspect(survey, &paths) {
         findings.push(place.holds(Ok(found)));
@@ -176,16 +180,13 @@ fn from_prefix(survey: &Survey, place: Place) -> Vec<Finding<Mpi>> {
         })
         .collect();
     if found.is_empty() {
+        let include = Vec::new();
+        let runtime = inspect(survey, &SearchPaths { include, lib });
         // Fedora keeps the headers elsewhere, and only the wrapper knows where.
-        found.push(match survey.file_in(&[prefix.join("bin")], "mpicc") {
-            Some(path) => from_wrapper(survey, &path),
-            None => inspect(
-                survey,
-                &SearchPaths {
-                    include: vec![],
-                    lib,
-                },
-            ),
+        let wrapper = survey.file_in(&[prefix.join("bin")], "mpicc");
+        found.push(match wrapper.map(|path| from_wrapper(survey, &path)) {
+            Some(found) if found.is_ok() || matches!(runtime, Err(Rejection::Absent)) => found,
+            _ => runtime,
         });
     }
     found

@@ -1,5 +1,7 @@
 //! The package managers that a remedy can use, and what the target environment has from them.
 
+use std::path::PathBuf;
+
 use super::environments::Environments;
 use super::intel_wheels::{self, IntelWheels};
 use super::survey::Survey;
@@ -20,6 +22,8 @@ pub struct Packages {
     pub install_cxx: String,
     /// The major version of CUDA of an installed NCCL wheel. Those of two share their files.
     pub nccl_wheel: Option<u32>,
+    /// The launcher that a wheel of MPI would hide.
+    pub mpiexec: Option<PathBuf>,
     /// Intel's wheels.
     pub intel: IntelWheels,
     /// The program that installs from conda-forge.
@@ -46,5 +50,6 @@ pub(super) fn probe(survey: &Survey, envs: &Environments) -> Packages {
             .find(|it| has(it)))
         .unwrap_or("conda"),
         nccl_wheel: wheels.next().map(|(cuda, _)| cuda.major()),
+        mpiexec: survey.which("mpiexec").into_iter().next(),
     }
 }

@@ -17,6 +17,17 @@ use crate::plan::{Architecture, ComponentName};
 use crate::{Failure, Host};
 use values::{cuda_major, link, link_or_auto, on_or_off, path, paths, switch};
 
+const TOOLS: [&str; 8] = [
+    "CC",
+    "CXX",
+    "CUDAHOSTCXX",
+    "NVCC_CCBIN",
+    "CMAKE",
+    "CFLAGS",
+    "CXXFLAGS",
+    "LDFLAGS",
+];
+
 /// The build settings, checked. The default is that of an empty environment.
 #[derive(Clone, Debug, Default)]
 pub struct Settings {
@@ -172,6 +183,8 @@ impl Settings {
             warnings,
             ..Self::default()
         };
+        // Only so that they are among those given: the probes and the compilers read them.
+        env.text(&TOOLS);
         settings.read_switches(&mut env)?;
         settings.read_foreign_architectures(&mut env);
         settings.check_confinement(host)?;

@@ -51,5 +51,10 @@ pub(super) fn path(text: &str) -> Result<PathBuf, String> {
 }
 
 pub(super) fn paths(text: &str) -> Result<Vec<PathBuf>, String> {
-    text.trim_matches(':').split(':').map(path).collect()
+    // An empty variable leaves `a::b`.
+    let entries = Vec::from_iter(text.split(':').filter(|entry| !entry.is_empty()));
+    match entries.is_empty() {
+        true => Err("List at least one folder.".to_owned()),
+        false => entries.into_iter().map(path).collect(),
+    }
 }

@@ -195,6 +195,7 @@ fn toolkit_nccl_and_driver_fit_together() {
     let demanded = |machine: Machine| machine.set("ALCOLL_NCCL", "on");
     for (machine, version, has_nccl) in [
         (both(), "13.0.88", false),
+        (both().set("TORCH_CUDA_ARCH_LIST", "7.0"), "12.4.88", false),
         (both().driver(old), "12.4.88", false),
         (both().driver(old).nccl("/usr", cu12), "12.4.88", true),
         (both().driver(new).nccl("/usr", cu12), "12.4.88", true),

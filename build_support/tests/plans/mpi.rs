@@ -134,6 +134,14 @@ fn faults() {
         &[Mpi],
         [
             ("broken wrapper", broken()),
+            (
+                "the same, beside a launcher",
+                broken().file("/usr/bin/mpiexec", "")
+            ),
+            (
+                "the same, with its library",
+                (broken().file("/usr/bin/mpiexec", "")).plain_library(LIB, "libmpi.so.40")
+            ),
             ("the same, named", broken().set("MPICC", "mpicc")),
             (
                 "a wrapper that is none",

@@ -42,9 +42,35 @@ fn each_variable_that_a_module_sets_is_enough() {
     let easybuild = (roots.iter().zip(HOMES)).fold(installed(), |m, (root, at)| m.set(root, at));
     assert_eq!(plugins(&easybuild), ALL);
     // A build from another shell must find the same.
-    let remembered = &easybuild.plan().unwrap().settings["CMAKE_PREFIX_PATH"];
-    let later = installed().set("CMAKE_PREFIX_PATH", remembered);
-    assert_eq!(plugins(&later), ALL);
+    assert_eq!(plugins(&replayed(&easybuild, installed())), ALL);
+}
+
+/// `later`, under the settings that the plan for `machine` remembers.
+fn replayed(machine: &Machine, later: Machine) -> Machine {
+    let settings = machine.plan().unwrap().settings;
+    (settings.iter()).fold(later, |later, (name, text)| later.set(name, text))
+}
+
+#[test]
+fn a_rebuild_keeps_the_choices_of_the_build() {
+    let machine = || {
+        (installed().toolkit("/new", "13.0").on_path("/new/bin"))
+            .gcc("/old/g++", "11.3.0")
+            .wrapper("/sw/ompi/bin/mpicc", "cc -I/sw/ompi/include -L/sw/ompi/lib")
+    };
+    let tools = |machine: &Machine| {
+        let plugins = machine.plan().unwrap().plugins.into_iter();
+        Vec::from_iter(plugins.map(|plugin| (plugin.name, plugin.tool)))
+    };
+    let named = (machine().set("CUDA_HOME", "/sw/cuda"))
+        .set("CUDAHOSTCXX", "/old/g++")
+        .set("MPICC", "/sw/ompi/bin/mpicc");
+    let confined = machine().set("ALCOLL_PREFIXES", &HOMES.join("::"));
+    for first in [named, confined] {
+        // As a remedy for another component does.
+        let later = (replayed(&first, machine()).set("MPICC", "")).set("ALCOLL_PREFIXES", "");
+        assert_eq!(tools(&later), tools(&first));
+    }
 }
 
 #[test]
@@ -98,6 +124,13 @@ fn listed_prefixes_hide_the_rest() {
     assert_eq!(plugins(&crowded), ["cuda", "nccl", "mpi-mpich"]);
     let within = |prefixes: &str| crowded.clone().set("ALCOLL_PREFIXES", prefixes);
     assert_eq!(plugins(&within("/sw/ompi")), ["mpi-openmpi"]);
+    let climbing = within("/sw/nccl").set("MPI_HOME", "/sw/nccl/../ompi");
+    assert_eq!(plugins(&climbing), [""; 0]);
+    let linked = within("/sw/ompi").link("/mpi", "/sw/ompi");
+    assert_eq!(
+        plugins(&linked.set("ALCOLL_MPI_HOME", "/mpi")),
+        ["mpi-openmpi"]
+    );
 
     let plan = within(&HOMES.join(":")).plan().unwrap();
     assert_eq!(plan.plugins.len(), 3);
@@ -145,6 +178,7 @@ fn the_architectures_of_cmake_and_of_torch() {
         (&[("ALCOLL_CUDA_ARCHS", "90"), (torch, "8.0")], "sm_90", 0),
         // The later GPU still gets code that its driver can compile.
         (&[(torch, "8.0;9.0;12.0")], "sm_80 sm_90+PTX", 1),
+        (&[(torch, "3.5+PTX;7.5")], "sm_75+PTX", 1),
         (&[(cmake, "native")], &default, 0),
         (&[(torch, "gfx90a")], &default, 1),
     ] {

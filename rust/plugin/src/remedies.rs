@@ -8,7 +8,7 @@ use crate::installer::{Installer, Wheel, quote};
 const DRIVER: &str = "libcuda.so.1";
 
 /// The changes that let a build search for NVIDIA's libraries, or download them.
-const ANY_NVIDIA: &str = "ALCOLL_PREFIXES= ALCOLL_CUDA_HOME= HOROVOD_CUDA_HOME= CUDACXX= \
+const ANY_NVIDIA: &str = "ALCOLL_PREFIXES= ALCOLL_CUDA_HOME= HOROVOD_CUDA_HOME= CUDACXX= CUDA_HOME= \
     ALCOLL_NCCL_HOME= ALCOLL_NCCL_INCLUDE= ALCOLL_NCCL_LIB= \
     HOROVOD_NCCL_HOME= HOROVOD_NCCL_INCLUDE= HOROVOD_NCCL_LIB= ";
 

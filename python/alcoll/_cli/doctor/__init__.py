@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import signal
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -39,6 +41,10 @@ def _doctor(args: argparse.Namespace) -> int:
 
     from alcoll._cli.doctor import exam
 
+    # The children have sessions of their own, so they end only if this process unwinds.
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, lambda number, _: sys.exit(128 + number))
     report = exam.examine(args.timeout)
     print(json.dumps(report, indent=2) if args.json else "\n".join(_lines(report)))
     return 0 if report["ok"] else 1

@@ -7,14 +7,14 @@ import json
 import os
 import re
 import shlex
-import shutil
 import sys
 import time
+from pathlib import Path
 from typing import Any
 
 import alcoll
 from alcoll import _native
-from alcoll._cli.doctor import trials
+from alcoll._cli.doctor import mpiexec, trials
 from alcoll._cli.doctor.child import Child, describe_failure, python
 
 Facts = dict[str, Any]
@@ -33,9 +33,6 @@ _FRAMEWORKS = {
     "dpctl": ("dpctl",),
     "mpi4py": ("mpi4py",),
 }
-
-# What each plugin's launchers print for --version.
-_MPIEXECS = {"mpi-openmpi": r"Open ?MPI|OpenRTE", "mpi-mpich": r"HYDRA|Intel\(R\) MPI|MVAPICH"}
 
 # The answer gets a descriptor to itself, since vendors print; their exit handlers are not run.
 _INSPECT = """
@@ -68,32 +65,39 @@ def examine(timeout: float) -> Facts:
     plan = _plan(findings)
     names = dict.fromkeys(plugin["name"] for plugin in plan["plugins"]) if plan else {}
     deadline = time.monotonic() + timeout
+    path = mpiexec.on_path()
+    # A job finds the library beside its launcher.
+    homes = [os.environ.get("ALCOLL_MPI_HOME"), path and mpiexec.prefix_of(path)]
+    env = os.environ | {"ALCOLL_MPI_HOME": os.pathsep.join(filter(None, homes))}
     with contextlib.ExitStack() as stack:
         # One process each: two MPIs cannot share one, and a vendor's library may crash or hang.
-        children = {name: Child(stack, python(_INSPECT, name)) for name in names}
+        children = {name: Child(stack, python(_INSPECT, name), env) for name in names}
         frameworks = _frameworks()
-        mpiexec = _mpiexec(stack, deadline)
+        needed = path and mpiexec.plugin_for(path, timeout)
         plugins = {name: _plugin(child, deadline) for name, child in children.items()}
+    on_path = {"path": path, "plugin": needed, "built": needed in plugins} if path else None
 
     driver = _driver(plugins)
     # Without its hardware or its launcher, nobody here would miss a plugin's library.
     wanted = set(_NVIDIA_PLUGINS) if any(driver.values()) else set()
     if frameworks["dpctl"] or "+xpu" in (frameworks["torch"] or ""):
         wanted.update(_INTEL_PLUGINS)
-    if mpiexec and plan:
-        mpiexec["built"] = mpiexec["plugin"] in plugins
-        wanted.add(mpiexec["plugin"])
-        _judge_mpiexec(findings, mpiexec)
+    if needed:
+        wanted.add(needed)
     for name, plugin in plugins.items():
         _judge_plugin(findings, name, plugin, name in wanted)
     if plan:
         _judge_gaps(findings, plan, wanted.difference(plugins))
     launcher = _launcher(findings)
     is_in_job = launcher is None or launcher["launcher"] != "no launcher"
-    backends = trials.run(plugins, mpiexec, is_in_job, timeout)
+    backends = trials.run(plugins, on_path, is_in_job, timeout)
     for name, outcome in backends.items():
         if outcome["works"] is False:
             _judge_failure(findings, name, outcome)
+    if on_path and plan:
+        _judge_mpiexec(findings, on_path, backends)
+    if driver["cuda"] and plugins.get("nccl", {}).get("loads"):
+        _judge_nccl_wheel(findings, plugins["nccl"], driver["cuda"])
 
     return {
         "ok": all(finding["level"] != "error" for finding in findings),
@@ -106,7 +110,7 @@ def examine(timeout: float) -> Facts:
         "driver": driver,
         "cuda_tensors": _cuda_route(plugins),
         "launcher": launcher,
-        "mpiexec": mpiexec,
+        "mpiexec": on_path,
         "frameworks": frameworks,
         "findings": sorted(findings, key=lambda finding: _LEVELS.index(finding["level"])),
     }
@@ -162,13 +166,8 @@ def _judge_gaps(findings: _Findings, plan: Facts, missing: set[str]) -> None:
 
 
 def _judge_failure(findings: _Findings, name: str, outcome: Facts) -> None:
-    check = f"{shlex.quote(sys.executable)} -m alcoll check"
-    if mpiexec := outcome["mpiexec"]:
-        command = f"{shlex.quote(mpiexec)} -n 2 {check} --backend mpi"
-    else:
-        options = " --device cuda" if name in ("nccl", "host-transfer") else ""
-        command = f"{check} -n 2 --backend {name}{options}"
-    remedy = f"See all that it prints:\n  ALCOLL_LOG=info {command}"
+    command = f"ALCOLL_LOG=info {shlex.quote(sys.executable)} -m alcoll doctor --json"
+    remedy = f"For all that the ranks print, read the backend's output in:\n  {command}"
     findings.add("error", name, f"an allreduce on two ranks {outcome['detail']}", remedy)
 
 
@@ -218,30 +217,35 @@ def _launcher(findings: _Findings) -> Facts | None:
         return None
 
 
-def _mpiexec(stack: contextlib.ExitStack, deadline: float) -> Facts | None:
-    path = shutil.which("mpiexec") or shutil.which("mpirun")
-    if path is None:
-        return None
-    try:
-        _, out, err = Child(stack, [path, "--version"]).finish(deadline)
-    except OSError:
-        out = err = ""
-    families = (name for name, words in _MPIEXECS.items() if re.search(words, out + err))
-    return {"path": path, "plugin": next(families, None), "built": False}
-
-
-def _judge_mpiexec(findings: _Findings, mpiexec: Facts) -> None:
-    path = mpiexec["path"]
-    if mpiexec["plugin"] is None:
+def _judge_mpiexec(findings: _Findings, on_path: Facts, backends: Facts) -> None:
+    path, plugin = on_path["path"], on_path["plugin"]
+    passed = [each["mpiexec"] for each in backends.values() if each["works"] and each["mpiexec"]]
+    if any(os.path.samefile(path, other) for other in passed) and _lacks_native_library(path):
+        return
+    if plugin is None:
         message = f"{path} --version names no MPI that alcoll knows"
-        findings.add(
-            "warning", "mpiexec", message, f"Try it:\n  {shlex.quote(path)} -n 2 alcoll check"
-        )
-    elif not mpiexec["built"]:
-        message = f"backend mpi cannot run under {path}: {mpiexec['plugin']} was not built"
-        prefix = os.path.dirname(os.path.dirname(os.path.realpath(path)))
-        remedy = _native.remedy_for("mpi", prefix)
+        remedy = f"Try it:\n  {shlex.quote(path)} -n 2 alcoll check"
         findings.add("warning", "mpiexec", message, remedy)
+    elif not on_path["built"]:
+        message = f"backend mpi cannot run under {path}: {plugin} was not built"
+        remedy = _native.remedy_for("mpi", mpiexec.prefix_of(path))
+        findings.add("warning", "mpiexec", message, remedy)
+
+
+def _lacks_native_library(launcher: str) -> bool:
+    """A job under it then takes `libmpi_abi` by itself."""
+    return not any(Path(mpiexec.prefix_of(launcher)).glob("lib*/libmpi.so.*"))
+
+
+def _judge_nccl_wheel(findings: _Findings, plugin: Facts, driver: str) -> None:
+    """The plugin may be built for this driver, and still load an NCCL that is not."""
+    sites = [site for library in plugin["libraries"] for site in Path(library).parents[3:4]]
+    for record in (each for site in sites for each in site.glob("nvidia_nccl_cu*.dist-info")):
+        wheel = record.name.partition("-")[0].replace("_", "-")
+        if int(wheel.removeprefix("nvidia-nccl-cu")) > int(major := driver.partition(".")[0]):
+            message = f"it runs on {wheel}, but the driver supports CUDA up to {driver}"
+            remedy = f"Upgrade the driver, or use an environment whose wheels are for CUDA {major}."
+            findings.add("error", "nccl", message, remedy)
 
 
 def _frameworks() -> dict[str, str | None]:

@@ -14,6 +14,9 @@ _ON_GPUS = ("nccl", "host-transfer")
 # Neither is a sum of the other's or of zeros.
 _VALUES = (1000, 234)
 PROOF = "alcoll: the sum is right"
+BUSY = "a GPU is full, or takes only one process"
+# CUDA_ERROR_OUT_OF_MEMORY and CUDA_ERROR_DEVICE_UNAVAILABLE.
+_BUSY_CODES = (2, 46)
 
 
 def main(backend: str, gpus: str, *libraries: str) -> None:
@@ -41,7 +44,8 @@ def _on_gpu(value: int, index: int) -> "array.array[int]":
 
     def call(name: str, *arguments: object) -> None:
         if code := getattr(driver, name)(*arguments):
-            sys.exit(f"{name} failed on GPU {index} with CUDA error {code}")
+            failure = f"{name} failed on GPU {index} with CUDA error {code}"
+            sys.exit(BUSY if code in _BUSY_CODES else failure)
 
     device, context, address = c_int(), c_void_p(), c_uint64()
     total = array.array("i", [0]) * _COUNT

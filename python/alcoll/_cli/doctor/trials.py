@@ -5,19 +5,16 @@ import os
 import re
 import time
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
+from alcoll._cli.doctor import mpiexec
 from alcoll._cli.doctor.child import Child, describe_failure, python
-from alcoll._cli.doctor.rank import PROOF
+from alcoll._cli.doctor.rank import BUSY, PROOF
 
 Facts = dict[str, Any]
 
 _RANK = "from alcoll._cli.doctor import rank; rank.main(*sys.argv[1:])"
 _LAUNCH = "from alcoll import _native; sys.exit(_native.run_job(2, sys.argv[1:]))"
-
-# Debian's plain `mpiexec` may be of either family.
-_MPIEXECS = {"mpi-openmpi": "mpiexec.openmpi", "mpi-mpich": "mpiexec.mpich", "mpi-abi": "mpiexec"}
 
 # These are meant for the user's own job, whose hosts and files a trial must leave alone.
 _HIDDEN = re.compile(
@@ -43,44 +40,47 @@ class _Trial(NamedTuple):
     mpiexec: str | None = None
 
 
-def run(plugins: Facts, mpiexec: Facts | None, is_in_job: bool, timeout: float) -> Facts:
-    """By name: whether it `works`, or None if it was not tried, a `detail`, and its `mpiexec`."""
-    env = {name: value for name, value in os.environ.items() if not _HIDDEN.match(name)}
+def run(plugins: Facts, on_path: Facts | None, is_in_job: bool, timeout: float) -> Facts:
+    """By name: whether it `works`, or None if it was not tried, with a `detail`."""
     outcomes: Facts = {}
     # One at a time, since ranks spin.
-    for name, command, detail, launcher in _trials(plugins, mpiexec):
-        if is_in_job or command is None:
-            detail = "doctor runs as a rank of a job" if is_in_job else detail
-            outcomes[name] = {"works": None, "detail": detail}
-        else:
-            failure = _failure(command, env | _LOCAL, timeout)
-            outcomes[name] = {"works": not failure, "detail": failure or detail}
-        outcomes[name]["mpiexec"] = launcher
+    for name, command, detail, launcher in _trials(plugins, on_path, timeout):
+        outcomes[name] = {"works": None, "detail": detail, "mpiexec": launcher, "output": None}
+        if is_in_job:
+            outcomes[name]["detail"] = "doctor runs as a rank of a job"
+        elif command:
+            outcomes[name] |= _attempt(command, timeout)
     return outcomes
 
 
-def _failure(command: list[str], env: dict[str, str], timeout: float) -> str | None:
+def _attempt(command: list[str], timeout: float) -> Facts:
+    env = {name: value for name, value in os.environ.items() if not _HIDDEN.match(name)}
     with contextlib.ExitStack() as stack:
         try:
-            status, out, err = Child(stack, command, env).finish(time.monotonic() + timeout)
+            child = Child(stack, command, env | _LOCAL)
         except OSError as error:
-            return f"did not start: {error}"
+            return {"works": False, "detail": f"did not start: {error}"}
+        status, out, err = child.finish(time.monotonic() + timeout)
     if status == 0 and out.count(PROOF) == 2:
-        return None
-    return describe_failure(status, err or out)
+        return {"works": True}
+    if BUSY in err:
+        return {"detail": BUSY}
+    return {"works": False, "detail": describe_failure(status, err or out), "output": out + err}
 
 
-def _trials(plugins: Facts, mpiexec: Facts | None) -> Iterator[_Trial]:
+def _trials(plugins: Facts, on_path: Facts | None, timeout: float) -> Iterator[_Trial]:
     def here(backend: str, gpus: int = 0, detail: str = "") -> _Trial:
         return _Trial(backend, python(_LAUNCH, *python(_RANK, backend, str(gpus))), detail)
 
     loaded = {name: plugin for name, plugin in plugins.items() if plugin["loads"]}
     yield here("shm")
     yield here("tcp", detail="over loopback")
-    for name in filter(loaded.__contains__, _MPIEXECS):
+    for name in (name for name in loaded if name.startswith("mpi-")):
         [library] = loaded[name]["libraries"]
-        is_on_path = mpiexec and mpiexec["plugin"] == name
-        launcher = mpiexec["path"] if mpiexec and is_on_path else _beside(library, name)
+        if on_path and on_path["plugin"] == name:
+            launcher = on_path["path"]
+        else:
+            launcher = mpiexec.beside(name, loaded[name], timeout)
         if launcher is None:
             yield _Trial(name, None, f"there is no mpiexec for {library}")
         else:
@@ -94,10 +94,3 @@ def _trials(plugins: Facts, mpiexec: Facts | None) -> Iterator[_Trial]:
         yield here("host-transfer", gpus, "on CUDA memory")
         if "nccl" in loaded:
             yield here("nccl", gpus) if gpus > 1 else _Trial("nccl", None, "it needs two GPUs")
-
-
-def _beside(library: str, plugin: str) -> str | None:
-    libs = (folder for folder in Path(library).parents if folder.name in ("lib", "lib64"))
-    bins = (lib.with_name("bin") for lib in libs)
-    paths = (folder / name for folder in bins for name in (_MPIEXECS[plugin], "mpiexec"))
-    return next((str(path) for path in paths if path.exists()), None)

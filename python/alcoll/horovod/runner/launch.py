@@ -133,7 +133,9 @@ def _mpiexec(args: argparse.Namespace, placement: argparse.Namespace) -> launche
     if named:
         raise ValueError(
             f"{named} is for mpiexec, and none was found\n"
-            "Put one on PATH, as with pip install 'alcoll[mpi]', or leave the option out."
+            + _native.localize_remedy(
+                "Leave the option out, put one on PATH, or install MPICH:\n  pip install mpich"
+            )
         )
     _say("note: --mpi found no mpiexec, so alcoll starts the ranks itself")
     return None

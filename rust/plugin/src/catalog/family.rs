@@ -60,7 +60,7 @@ impl Family {
                 "libmpi_intel.so.12",
             ],
             Self::OpenMpi => &["libmpi.so.40", "libmpi_ibm.so.3"],
-            Self::Standard => &["libmpi_abi.so.1", "libmpi_abi.so"],
+            Self::Standard => &["libmpi_abi.so.1"],
         }
     }
 

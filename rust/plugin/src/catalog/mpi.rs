@@ -128,16 +128,13 @@ fn launcher_prefix() -> Option<PathBuf> {
 fn folders(catalog: &Catalog) -> impl Iterator<Item = PathBuf> {
     let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty());
     let below = |prefix: PathBuf| LIBRARY_FOLDERS.map(|folder| prefix.join(folder));
-    let listed: Vec<_> = std::env::split_paths(&variable("LD_LIBRARY_PATH").unwrap_or_default())
-        .filter(|folder| folder.is_absolute())
-        .collect();
-    let chosen = [
-        variable("ALCOLL_MPI_HOME").map(PathBuf::from),
-        launcher_prefix(),
-    ];
-    chosen
-        .into_iter()
-        .flatten()
+    let list = |name| {
+        let paths = variable(name).unwrap_or_default();
+        Vec::from_iter(std::env::split_paths(&paths).filter(|path| !path.as_os_str().is_empty()))
+    };
+    let mut listed = list("LD_LIBRARY_PATH");
+    listed.retain(|folder| folder.is_absolute());
+    (list("ALCOLL_MPI_HOME").into_iter().chain(launcher_prefix()))
         .flat_map(below)
         .chain(listed)
         // Cray's module leaves LD_LIBRARY_PATH alone.
