@@ -131,7 +131,7 @@ def test_only_a_producer_without_a_queue_needs_dpctl(proxy):
     nameless = doubles.InterfaceDouble(x, syclobj="cpu")
     with mock.patch.dict(sys.modules, dpctl=None):
         comm.allreduce_(named)
-        with raises(alcoll.BackendError, "a filter string", "pip install dpctl"):
+        with raises(alcoll.BackendError, "a filter string", " dpctl 'intel-sycl-rt==2025."):
             comm.allreduce_(nameless)
     same(usm.download(x), 2 * VALUES, "the sum")
 

@@ -150,16 +150,15 @@ def test_the_library_beside_the_mpiexec_is_enough(tmp_path):
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
-def test_a_signal_leaves_no_child(copy, jobs, number):
+def test_a_signal_leaves_no_child(copy, shell, number):
     started = copy.folder / "started"
-    copy.add_double("bad", DOUBLE % f'creat("{started}", 0600); pause()', HEADER)
-    process = jobs.popen(
-        [sys.executable, "-m", "alcoll", "doctor"], {"PYTHONPATH": str(copy.folder)}
-    )
-    jobs.until(started.exists)
+    os.mkfifo(started)
+    copy.add_double("bad", DOUBLE % f'close(creat("{started}", 0600)); pause()', HEADER)
+    process = shell.start(sys.executable, "-m", "alcoll", "doctor", PYTHONPATH=str(copy.folder))
+    started.read_text()
     process.send_signal(number)
-    assert jobs.finish(process).returncode == 128 + number
-    jobs.until(lambda: not jobs.alive())
+    assert shell.finish(process).returncode == 128 + number
+    assert shell.alive() == []
 
 
 @no_driver

@@ -65,10 +65,22 @@ def _dpctl(module: str = "dpctl") -> Any:
     try:
         return importlib.import_module(module)
     except ImportError as error:
+        remedy = f"Install it:\n  pip install dpctl 'intel-sycl-rt=={_runtime_release()}'"
         raise BackendError(
             f"the tensor names no SYCL queue, and making one needs dpctl: {error}. "
-            "Install it: pip install dpctl"
+            + _native.localize_remedy(remedy)
         ) from error
+
+
+def _runtime_release() -> str:
+    """The newest dpctl would replace the SYCL runtime that the framework and the plugin use."""
+    from importlib import metadata
+
+    try:
+        return metadata.version("intel-sycl-rt")
+    except metadata.PackageNotFoundError:
+        is_2025 = "libsycl.so.8" in _native.inspect_plugin("sycl")["version"]
+        return "2025.*" if is_2025 else "2026.*"
 
 
 def _refused(x: Any, problem: str) -> TypeError:
