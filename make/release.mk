@@ -16,12 +16,14 @@ PREFIXES = "$$(for name in $(1); do echo "$(CURDIR)/.envs/$$name"; done | paste 
 ASSEMBLE := ALCOLL_CUDA_MAJOR=12 ALCOLL_NCCL=on $(BIN)/python build_support/release/assemble.py .envs/manylinux
 FOR_CUDA := cuda12 nccl12
 FOR_RELEASE := $(FOR_CUDA) openmpi mpich icpx oneccl
+# The prefixes of the second oneAPI. Without its icpx, the wheel serves only host memory there.
+NEWER_ONEAPI ?= $(CURDIR)/.envs/oneccl-2022
 
 # The sdist and the wheel with every plugin, audited.
 RELEASE := target/dist
-release: .venv/.build .venv/.cmake .venv/.release $(patsubst %,.envs/%/.ready,manylinux $(FOR_RELEASE))
+release: .venv/.build .venv/.cmake .venv/.release $(patsubst %,.envs/%/.ready,manylinux oneccl-2022 $(FOR_RELEASE))
 	ALCOLL_PREFIXES=$(call PREFIXES,$(FOR_RELEASE)) ALCOLL_MPI=on ALCOLL_SYCL=on ALCOLL_ONECCL=on \
-		$(ASSEMBLE) $(RELEASE)
+		$(ASSEMBLE) $(RELEASE) --oneapi "$(NEWER_ONEAPI)"
 	$(BIN)/python build_support/release/audit.py $(RELEASE)/alcoll-*.whl
 	$(BIN)/python build_support/release/sdist.py $(RELEASE)
 	$(BIN)/uv build --quiet --no-create-gitignore --out-dir $(RELEASE) horovod

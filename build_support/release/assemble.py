@@ -49,20 +49,23 @@ def run(*command: str | Path, env: dict[str, str] | None = None) -> None:
 
 
 def add_oneapi(plugins: Path, prefixes: str, env: dict[str, str]) -> None:
-    """Adds the plugins for another oneAPI. The loader tells builds apart by what they link."""
-    others_off = dict.fromkeys(["ALCOLL_CUDA", "ALCOLL_NCCL", "ALCOLL_MPI"], "off")
-    env = env | others_off | {"ALCOLL_PREFIXES": prefixes}
+    """Adds the plugins for another oneAPI. The loader tells builds apart by their SYCL runtime."""
+    env = env | dict.fromkeys(["ALCOLL_CUDA", "ALCOLL_NCCL", "ALCOLL_MPI"], "off")
+    env |= {"ALCOLL_PREFIXES": prefixes, "ALCOLL_ONECCL": "on", "ALCOLL_SYCL": "on"}
+    builder = ["cargo", "run", "--quiet", "--locked", "--package=alcoll-build", "--"]
+    for_the_host = env | {"ALCOLL_SYCL": "auto", "CXX": env["CUDAHOSTCXX"]}
+    found = subprocess.check_output([*builder, "plan", "--json"], cwd=ROOT, env=for_the_host)
+    has_icpx = json.loads(found)["components"]["sycl"]["enabled"]
     with tempfile.TemporaryDirectory() as out:
-        builder = ["cargo", "run", "--quiet", "--locked", "--package=alcoll-build", "--"]
-        run(*builder, "build", "--out", out, env=env)
+        run(*builder, "build", "--out", out, env=env if has_icpx else for_the_host)
         plan, more = (json.loads(Path(each, "plan.json").read_text()) for each in (plugins, out))
         for plugin in more["plugins"]:
-            name, built = plugin["name"], Path(out, plugin["file"])
-            version = more["components"][name]["version"]
-            plugin["file"] = f"{built.stem}_{version.partition('.')[0]}.so"
+            built, component = Path(out, plugin["file"]), more["components"][plugin["name"]]
+            plugin["file"] = f"{built.stem}_{component['version'].partition('.')[0]}.so"
             shutil.move(built, plugins / plugin["file"])
             plan["plugins"].append(plugin)
-            plan["components"][name]["version"] += f", {version}"
+            about = ", ".join([component["version"], *component["details"].values()])
+            plan["components"][plugin["name"]]["details"]["second build"] = about
     (plugins / "plan.json").write_text(json.dumps(plan, indent=2) + "\n")
 
 

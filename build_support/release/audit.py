@@ -33,8 +33,11 @@ PLUGINS: dict[str, set[str]] = {
     "libalcoll_nccl.so": {"libnccl.so.2"},
     "libalcoll_sycl.so": {"libsycl.so.8"},
     "libalcoll_oneccl.so": {"libccl.so.1", "libccl.so.2", "libsycl.so.8"},
+    "libalcoll_oneccl_2022.so": {"libccl.so.1", "libccl.so.2", "libsycl.so.9"},
 }
-BINARIES = {f"alcoll/plugins/{name}": uses for name, uses in PLUGINS.items()}
+# Only a release that was made with icpx 2026 has it.
+OPTIONAL = {"alcoll/plugins/libalcoll_sycl_2026.so": {"libsycl.so.9"}}
+BINARIES = {f"alcoll/plugins/{name}": uses for name, uses in PLUGINS.items()} | OPTIONAL
 BINARIES[EXTENSION] = set()
 LICENCES = [ROOT / "LICENSE", *sorted(ROOT.glob("licenses/*.txt"))]
 
@@ -57,7 +60,7 @@ def faults(wheel: Path) -> Iterator[str]:
         if name in binaries:
             linkage = Linkage.read(io.BytesIO(files[name]))
             yield from (f"{name} {fault}" for fault in _binary_faults(name, linkage, vendors))
-        else:
+        elif name not in OPTIONAL:
             yield f"it lacks {name}"
     yield from _plan_faults(files[PLAN].decode()) if PLAN in files else [f"it lacks {PLAN}"]
 

@@ -119,6 +119,8 @@ def test_wheel_with_pip(prefix):
     train(prefix)
     tool = prefix / "bin/alcoll"
     run(tool, "run", "-n", "3", tool, "check", cwd=prefix, env=BARE)
+    # No vendor's library is installed, and that is no fault.
+    assert json.loads(run(tool, "doctor", "--json", env=BARE))["ok"]
 
 
 def test_wheel_with_uv_on_the_newest_python(tmp_path):
@@ -184,7 +186,7 @@ def libraries(prefix, plugin):
 
 def test_wheel_finds_nccl_and_mpi_in_its_environment(prefix):
     uv(prefix, f"{released('*.whl')}[cuda,mpi]")
-    for plugin in ("nccl", "mpi-mpich"):
+    for plugin in ("nccl", "mpi-mpich", "mpi-abi"):
         [library] = libraries(prefix, plugin)
         assert library.is_relative_to(prefix)
     env = BARE | {"ALCOLL_BACKEND": "mpi"}
@@ -204,6 +206,16 @@ def test_wheel_finds_oneapi_in_its_environment(prefix):
     env = BARE | {"OCL_ICD_FILENAMES": str(prefix / "lib/libintelocl.so")}
     program = "import alcoll; print(alcoll.devices())"
     assert "sycl" in run(prefix / "bin/python", "-c", program, cwd=prefix, env=env)
+    shutil.rmtree(prefix)
+
+
+def test_wheel_runs_on_oneccl_2022(prefix: Path) -> None:
+    uv(prefix, released("*.whl"), "--group", f"{ROOT}/pyproject.toml:oneccl-2022")
+    found = libraries(prefix, "oneccl")
+    assert found and all(library.is_relative_to(prefix) for library in found)
+    run_job(prefix, env=BARE | {"ALCOLL_BACKEND": "oneccl"})
+    report = json.loads(run(prefix / "bin/alcoll", "doctor", "--json", env=BARE))
+    assert report["ok"] and report["plugins"]["oneccl"]["version"].startswith("oneCCL 2022.")
     shutil.rmtree(prefix)
 
 
