@@ -4,7 +4,8 @@
 
 conda.newest-python := python
 # gcc 8 has the libstdc++ of the oldest systems with glibc 2.28.
-conda.manylinux := sysroot_linux-64=2.28 gxx_impl_linux-64=8.5
+# The linker would take symbol versions from a newer library.
+conda.manylinux := sysroot_linux-64=2.28 gxx_impl_linux-64=8.5 libstdcxx-ng=8.5
 # CUDA 12's runtime runs on the drivers of 12 and of 13. PyPI has no nvcc for it.
 conda.cuda12 := cuda-version=12.9 cuda-nvcc-impl cuda-cudart-static
 packages.nccl12 := --group nccl-cu12

@@ -28,6 +28,8 @@ def old_system(prefix: Path) -> dict[str, str]:
         "CC": shlex.join([gcc, specs]),
         "CUDAHOSTCXX": shlex.join([gxx, specs]),
         "CXX": shlex.join(icpx),
+        # icpx would first find the newer libstdc++ beside itself.
+        "LDFLAGS": shlex.quote(f"-L{gcc_files}"),
         "CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_LINKER": gcc,
         # This gcc is too old to drive Rust's own linker.
         "CARGO_ENCODED_RUSTFLAGS": f"-Clinker-features=-lld\x1f-Clink-arg={specs}",
