@@ -14,7 +14,7 @@ test-oneccl-2022: .venv/.build .venv/.cmake .envs/oneccl-2022/.ready .envs/onecc
 		ALCOLL_ONECCL_HOME="$(realpath .envs)/oneccl-2022" $(BUILD:dist=target/oneccl-2022)
 	$(BIN)/uv venv --quiet --python $(BIN)/python target/oneccl-2022/env
 	$(BIN)/uv pip install --quiet --python target/oneccl-2022/env/bin/python \
-		--group test target/oneccl-2022/*.whl
+		--group test --group cmake target/oneccl-2022/*.whl
 	target/oneccl-2022/env/bin/pytest tests/oneccl tests/conformance -k 'oneccl and not usm'
 
 oneapi-remedies: .venv/.cmake .venv/.test

@@ -65,6 +65,7 @@ class VendorComm:
 
     def __init__(self, name, members, like=HOST):
         self.rank, self.size = list(members).index(int(os.environ["RANK"])), len(members)
+        self.like = like
         if self.rank == 0:
             post(name, bytes(plugin().give("comm_token")).hex())
         wait_for(name)
@@ -80,6 +81,14 @@ class VendorComm:
         numbers = counted.size, kind, peer, abi.TYPES.index(counted.dtype.name), abi.OPS.index(op)
         operation = abi.Operation(self.handle, HOST, _address(source), _address(target), *numbers)
         return Request(plugin().give("comm_begin", operation), (source, target))
+
+    def pass_message(self, kind, values, peer):
+        """On the stream that it was joined with. The plugin stages host memory."""
+        memory = [_address(values)] * 2
+        numbers = values.size, kind, peer, abi.TYPES.index(values.dtype.name), 0
+        operation = abi.Operation(self.handle, self.like, *memory, *numbers)
+        plugin().call("comm_launch", operation, 1)
+        self.ready()
 
     def exchange(self, sent, received):
         lists = (

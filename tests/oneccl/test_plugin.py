@@ -1,13 +1,15 @@
 """What the plugin promises where oneCCL alone would deadlock, or mix up messages."""
 
 import itertools
+import os
 import time
 
 import numpy as np
 import pytest
-from faults.rank import raises, side_by_side
+from faults.rank import raises, side_by_side, until
 from harness import abi
-from harness.installed import PACKAGE
+from harness.installed import PACKAGE, need_plugins
+from harness.toolchains import on_sycl
 from launch.steps import post, wait_for
 from oneccl.driver import VendorComm, plugin, wait
 
@@ -85,3 +87,26 @@ def test_what_a_vendor_comm_leaves_undone_does_not_reach_later_ones(ranks):
         assert y.all() and not x.any()
 
     ranks.run(2, main, PLUGIN, timeout=60)
+
+
+def test_a_device_message_that_nobody_received_does_not_reach_a_later_vendor_comm(ranks):
+    def main(rank):
+        import dpctl
+
+        queue = dpctl.SyclQueue("cpu", property="in_order")
+        world = VendorComm("world", range(2)).ready()
+        for number in range(3):
+            comm = VendorComm(f"comm{number}", range(2), abi.Stream(queue.addressof_ref(), 0))
+            x = np.full(4 + number, 9 if rank else number, np.uint8)
+            comm.ready()
+            for _ in range(5 if rank == 0 else min(number, 1)):
+                comm.pass_message(abi.RECEIVE if rank else abi.SEND, x, 1 - rank)
+                assert (x == number).all(), x
+            world.check()
+            threads = len(os.listdir("/proc/self/task"))
+            comm.free()
+            # Only then does the next one get its tags.
+            until(lambda threads=threads: len(os.listdir("/proc/self/task")) < threads)
+
+    need_plugins("sycl")
+    ranks.run(2, main, PLUGIN | on_sycl(), timeout=60)

@@ -8,6 +8,7 @@ import pytest
 from faults.job import KILLED
 from faults.rank import kill, loses, raises, read, side_by_side
 from faults.script import script
+from harness.toolchains import ENVS, need
 from oneccl import c_api
 from oneccl.rank import check_oneccl, in_a_transfer, sum_for_ever
 
@@ -85,6 +86,16 @@ def test_under_intels_mpiexec_another_user_keeps_the_mpi_transport(jobs, release
     process = jobs.popen([tools / "mpiexec", *hydra, sys.executable, "both.py"], env)
     result = jobs.finish(process, timeout=90)
     assert result.returncode == 0, (result.stdout + result.stderr).decode()
+
+
+def test_a_library_of_another_year_than_the_plugins_is_refused(ranks, of_2022):
+    def main(rank):
+        c_api.library()
+        with raises(alcoll.BackendError, "Build for the ", "pip install"):
+            alcoll.init()
+
+    need("oneccl")
+    ranks.run(1, main, of_2022.env | {"LD_LIBRARY_PATH": str(ENVS / "oneccl/lib")})
 
 
 def test_without_its_worker_thread_it_is_refused(ranks):
