@@ -238,3 +238,50 @@ def test_a_message_that_nobody_receives_fails_the_receiver(ranks):
 
     receiver, _ = ranks.run(2, main, statuses={0: 1})
     assert "without receiving a message from rank 1 with tag 5: send(int16[3])" in receiver
+
+
+def test_unreceived_messages_stay_within_the_budget(ranks):
+    def main(rank):
+        alcoll.init(timeout=3)
+        x, sent = np.ones(32 << 10, np.uint8), 0
+        with raises(alcoll.Error):
+            while rank == 0 and sent < 100 << 20:
+                alcoll.send(x, 1)
+                sent += x.nbytes
+            alcoll.barrier()
+        assert rank or 63 << 20 <= sent <= 66 << 20, sent
+        raise SystemExit(7)
+
+    ranks.run(2, main, statuses={0: 7, 1: 7})
+
+
+def test_signals_do_not_disturb_the_making_of_communicators(ranks):
+    def main(rank):
+        signal.signal(signal.SIGALRM, lambda *_: None)
+        signal.setitimer(signal.ITIMER_REAL, 1e-4, 1e-4)
+        for _ in range(20):
+            comm = alcoll.world().dup()
+            assert comm.allreduce(np.ones(1 << 15, int))[-1] == 2
+            comm.close()
+        signal.setitimer(signal.ITIMER_REAL, 0)
+
+    ranks.run(2, main, timeout=60)
+
+
+def test_a_rank_is_killed_in_a_dup_and_a_later_one_ends_soon(ranks):
+    def main(rank):
+        pair = alcoll.world().split(0 if rank else None)
+        post(f"split{rank}")
+        if rank == 0:
+            wait_for("split1", "split2")
+            threading.Timer(0.31, kill).start()
+        with raises(alcoll.Error):
+            while True:
+                alcoll.world().dup().close()
+        # It depends on the moment whether oneCCL is left waiting, or has stopped.
+        try:
+            check_oneccl(pair.dup())
+        except (alcoll.BackendError, alcoll.PeerError) as error:
+            assert "Restart the job" in str(error), error
+
+    ranks.run(3, main, statuses={0: KILLED}, timeout=60)

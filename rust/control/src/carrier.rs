@@ -10,9 +10,12 @@ use alcoll_core::{Result, lock};
 
 use crate::collectives::{Bodies, Transfer};
 use crate::frame::{Garbled, Kind};
+use crate::matcher::EAGER;
 use crate::membership::Membership;
 use crate::transport::{Links, Mark};
 
+/// By how much one sender can overrun a receiver's budget.
+const WINDOW: usize = 1 << 20;
 const CHUNK: usize = 64 << 10;
 /// How many chunks one look writes to a rank at most.
 const BURST: usize = 16;
@@ -45,19 +48,36 @@ struct Peer {
 
 /// One communicator's bodies, by the rank at their other end.
 #[derive(Default)]
-pub struct Carrier(Mutex<BTreeMap<usize, Peer>>);
+pub struct Carrier {
+    peers: Mutex<BTreeMap<usize, Peer>>,
+    /// The bytes that went to each rank with their envelopes, since it last took a body.
+    eager: BTreeMap<usize, usize>,
+}
 
 impl Carrier {
+    /// Whether data that would be a body may travel with its envelope, and so need not wait.
+    pub fn admits(&mut self, to: usize, len: usize) -> bool {
+        let sent = self.eager.entry(to).or_default();
+        let fits = len <= EAGER && *sent + len <= WINDOW;
+        *sent += if fits { len } else { 0 };
+        fits
+    }
+
+    /// For a body that has left: its receiver had room for it, beside all that came before.
+    pub fn renew(&mut self, to: usize) {
+        self.eager.remove(&to);
+    }
+
     /// Takes in a [`Kind::Ready`].
     pub fn clear(&self, from: usize, count: u64) {
-        let mut peers = lock(&self.0);
+        let mut peers = lock(&self.peers);
         let cleared = &mut peers.entry(from).or_default().cleared;
         *cleared = cleared.saturating_add(count);
     }
 
     /// Takes in a [`Kind::Chunk`].
     pub fn land(&self, from: usize, chunk: &[u8]) -> Result<(), Garbled> {
-        let mut peers = lock(&self.0);
+        let mut peers = lock(&self.peers);
         let receives = &mut peers.get_mut(&from).ok_or(Garbled)?.receives;
         let first = receives.front().cloned().ok_or(Garbled)?;
         let mut body = lock(&first);
@@ -83,7 +103,7 @@ impl Carrier {
         if membership.departure.is_some() {
             return;
         }
-        lock(&self.0).retain(|&rank, peer| {
+        lock(&self.peers).retain(|&rank, peer| {
             if let count @ 1.. = std::mem::take(&mut peer.untold) {
                 membership.send(links, rank, Kind::Ready, count, &[]);
             }
@@ -134,7 +154,7 @@ fn enqueue(queue: &mut VecDeque<Arc<Mutex<Body>>>, data: *mut u8, len: usize) ->
 
 impl Bodies for Carrier {
     unsafe fn begin_send(&self, to: usize, data: *mut u8, len: usize) -> Result<Box<dyn Transfer>> {
-        let mut peers = lock(&self.0);
+        let mut peers = lock(&self.peers);
         Ok(enqueue(&mut peers.entry(to).or_default().sends, data, len))
     }
 
@@ -144,7 +164,7 @@ impl Bodies for Carrier {
         data: *mut u8,
         len: usize,
     ) -> Result<Box<dyn Transfer>> {
-        let mut peers = lock(&self.0);
+        let mut peers = lock(&self.peers);
         let peer = peers.entry(from).or_default();
         peer.untold += 1;
         Ok(enqueue(&mut peer.receives, data, len))

@@ -10,6 +10,14 @@ use alcoll_core::{Block, Buffer, Envelope, Result, UNASKED_BYTES};
 
 use crate::collectives::{Bodies, Transfer};
 
+/// The most data that another rank sends along with an envelope.
+pub const EAGER: usize = 32 << 10;
+
+/// What such data takes of the budget. Longer data is a rank's message to itself.
+fn charge(inline: &[u8]) -> usize {
+    Some(inline.len()).filter(|&len| len <= EAGER).unwrap_or(0)
+}
+
 /// What has come from one rank before its receive: by tag, in order of arrival.
 pub struct Unexpected<T> {
     /// By tag and by number of arrival.
@@ -129,6 +137,7 @@ impl Matcher {
         if inline.is_none() {
             source.announced.push_back(envelope.bytes as usize);
         }
+        self.fetched_bytes += inline.as_deref().map_or(0, charge);
         let data = inline.map_or(Data::Body(number), Data::Inline);
         source.unexpected.push(envelope.tag, (envelope, data));
     }
@@ -172,7 +181,10 @@ impl Matcher {
             .take(expected.tag)
             .map(|(envelope, data)| {
                 let landing = match (data, direct) {
-                    (Data::Inline(bytes), _) => Landing::Inline(bytes),
+                    (Data::Inline(bytes), _) => {
+                        self.fetched_bytes -= charge(&bytes);
+                        Landing::Inline(bytes)
+                    }
                     (_, Some(transfer)) => Landing::Direct(transfer),
                     (Data::Body(number), None) => {
                         self.fetched_bytes -= envelope.bytes as usize;

@@ -18,8 +18,6 @@ use crate::transport::Mark;
 
 /// Data up to this size travels with its envelope. With that it stays below Open MPI's eager limit.
 const INLINE: usize = 3968;
-/// The same where the transport carries bodies too, since there each waits for its receive.
-const INLINE_WITH_CARRIER: usize = 32 << 10;
 
 /// A member with its data backend.
 pub struct Messenger {
@@ -69,8 +67,9 @@ impl Messenger {
             member.with(|group, _| group.matcher.arrive(to, envelope, Some(bytes)));
             return Ok(());
         }
-        let limit = self.data.bodies().map_or(INLINE_WITH_CARRIER, |_| INLINE);
-        let is_inline = data.len() <= limit;
+        let is_carried = self.data.bodies().is_none();
+        let is_inline = data.len() <= INLINE
+            || is_carried && member.with(|group, _| group.carrier.admits(to, data.len()));
         let inline = if is_inline { to_vec(data) } else { Vec::new() };
         let packed = (!is_inline && data.pieces().len() > 1)
             .then(|| Block::new(data.len()))
@@ -108,10 +107,11 @@ impl Messenger {
         if let Some(mark) = unsent {
             self.flush(to, mark).await?;
         }
-        match &mut body {
-            Some(transfer) => self.complete(&mut **transfer, to, true).await,
-            None => Ok(()),
+        if let Some(transfer) = &mut body {
+            self.complete(&mut **transfer, to, true).await?;
+            is_carried.then(|| member.with(|group, _| group.carrier.renew(to)));
         }
+        Ok(())
     }
 
     /// Waits until the envelope needs no more of this rank. A rank that leaves looks for messages

@@ -108,6 +108,11 @@ impl Accelerator {
                     library.installer.enable("sycl")
                 );
             }
+            if !is_cuda {
+                // SAFETY: it takes no argument. It changes the environment, so it is not left to
+                // the thread that launches.
+                unsafe { invoke!(library, start()) }?;
+            }
             Ok(library)
         };
         self.library.get_or_init(load).clone()

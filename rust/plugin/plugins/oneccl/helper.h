@@ -55,7 +55,6 @@ class Helper {
         std::thread thread([helper, last = std::move(last)] {
             pthread_setname_np(pthread_self(), "alcoll-oneccl");
             const bool is_tidy = helper->serve();
-            ++calls_inside;
             guarded("freeing a communicator", [&] { return last(is_tidy), ALCOLL_OK; });
             --calls_inside;
         });
@@ -77,6 +76,8 @@ class Helper {
         const std::lock_guard<std::mutex> lock(mutex);
         is_tidy &= !abort && !is_busy && calls.empty();
         is_closed = true;
+        /* For last. Counted here, so that an exit cannot come between. */
+        ++calls_inside;
         changed.notify_one();
     }
 

@@ -4,6 +4,7 @@
 
 #include "../common/table.h"
 #include "host.h"
+#include "signals.h"
 #ifdef CCL_ENABLE_SYCL
 #include "queues.h"
 #endif
@@ -34,7 +35,13 @@ alcoll_status versions(alcoll_versions *out) {
     });
 }
 
+alcoll_status start() {
+    const BlockedSignals blocked;
+    return guarded("starting oneCCL", [] { return start_runtime(), ALCOLL_OK; });
+}
+
 alcoll_status comm_token(alcoll_token *out) {
+    const BlockedSignals blocked;
     return guarded("starting oneCCL", [&] {
         start_runtime();
         const Token token = Stores::open();
@@ -45,6 +52,7 @@ alcoll_status comm_token(alcoll_token *out) {
 
 alcoll_status comm_join(alcoll_stream like, const alcoll_token *bytes, alcoll_ranks ranks,
                         alcoll_handle *handle) {
+    const BlockedSignals blocked;
     return guarded("starting oneCCL", [&] {
         start_runtime();
         Token token;
@@ -80,6 +88,7 @@ alcoll_status comm_free(alcoll_handle handle, int32_t abort) {
 const alcoll_plugin *alcoll_plugin_entry(void) {
     return table([](alcoll_plugin &plugin) {
         plugin.versions = versions;
+        plugin.start = start;
         plugin.comm_token = comm_token;
         plugin.comm_join = comm_join;
         plugin.comm_state = comm_state;

@@ -16,6 +16,7 @@
 #include "../common/exceptions.h"
 #include "runtime.h"
 #include "sockets.h"
+#include "turn.h"
 
 namespace alcoll {
 
@@ -84,12 +85,6 @@ class Stores {
     std::map<uint64_t, Store> served;
 };
 
-/* Held while a communicator is made or destroyed. */
-inline std::mutex &turn() {
-    static auto &mutex = *new std::mutex;
-    return mutex;
-}
-
 /* The first communicator of the process. oneCCL closes its transport with the last one, and keeps
  * state that refers to it, so this one is never destroyed. The turn guards it. */
 inline std::shared_ptr<ccl::communicator> &first_communicator() {
@@ -104,7 +99,7 @@ inline void retire(std::shared_ptr<ccl::communicator> communicator) {
     static auto &waiting = *new std::vector<std::shared_ptr<ccl::communicator>>;
     const std::lock_guard<std::mutex> lock(mutex);
     waiting.push_back(std::move(communicator));
-    if (const std::unique_lock<std::mutex> ours{turn(), std::try_to_lock}) waiting.clear();
+    if (Turn turn; turn.try_take()) waiting.clear();
 }
 
 /* Holds a communicator for as long as the process lives. */
@@ -124,9 +119,8 @@ class Rendezvous {
     /* Calls make with the store, once every member is about to do the same. */
     template <class Make> std::shared_ptr<ccl::communicator> hold(Make make) {
         if (const int before = predecessor(); before >= 0) await("turn", before);
-        std::unique_lock<std::mutex> lock(turn(), std::defer_lock);
-        do rest();
-        while (!lock.try_lock());
+        Turn turn;
+        for (rest(); !turn.try_take(&given_up); rest()) Turn::check_holder();
 
         auto &first = first_communicator();
         post("turn", first ? "later" : "first");

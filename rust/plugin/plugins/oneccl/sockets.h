@@ -2,6 +2,7 @@
 #pragma once
 
 #include <dirent.h>
+#include <fcntl.h>
 #include <netdb.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
@@ -35,6 +36,8 @@ inline void tune_sockets(const std::string &store) {
         const std::string own = end_of(descriptor, getsockname);
         if (own.empty() || (own != store && end_of(descriptor, getpeername) != store)) continue;
         setsockopt(descriptor, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
+        /* A child would keep it open, and the peers of a dead rank reading. */
+        fcntl(descriptor, F_SETFD, FD_CLOEXEC);
     }
 }
 

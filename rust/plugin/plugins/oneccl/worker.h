@@ -12,6 +12,7 @@
 #include <oneapi/ccl.hpp>
 
 #include <atomic>
+#include <cstdio>
 #include <exception>
 
 namespace alcoll {
@@ -33,6 +34,8 @@ class Worker {
     [[noreturn]] static void stop() {
         if (calls_inside && syscall(SYS_gettid) != getpid() && is_oneccls_error()) {
             ended = true;
+            /* Any other user of oneCCL in this process may now wait for ever. */
+            std::fprintf(stderr, "alcoll: %s.\n", ENDED);
             for (;;) pause();
         }
         if (next) next();
