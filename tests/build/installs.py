@@ -172,8 +172,9 @@ def test_wheel_on_a_cpu_without_avx(prefix):
     uv(prefix, released("*.whl"))
     train(prefix, *emulator)
     python = [*emulator, prefix / "bin/python"]
-    has_avx = "import numpy; print(numpy._core._multiarray_umath.__cpu_features__['AVX'])"
-    assert run(*python, "-c", has_avx).strip() == "False"
+    lacks_avx = 'int main(void) { return __builtin_cpu_supports("avx") != 0; }'
+    run("cc", "-xc", "-", "-o", prefix / "lacks_avx", input=lacks_avx)
+    run(*emulator, prefix / "lacks_avx")
     launch = [prefix / "bin/alcoll", "run", "-n", "2"]
     run(*launch, *python, "-m", "alcoll", "check", cwd=prefix, env=BARE, timeout=900)
 
@@ -369,7 +370,7 @@ def check_beside_torch(prefix: Path, nccl: Path, *, torch: int, alcoll: int) -> 
 def test_a_plain_install_beside_cuda_torch(
     prefix: Path, installer: str, torch: str, major: int
 ) -> None:
-    uv(prefix, torch, "numpy")
+    uv(prefix, torch, "numpy", "cloudpickle")
     freeze = [prefix / "bin/pip", "freeze", "--all"]
     before = run(*freeze).splitlines()
     unset = {f"ALCOLL_{name}": None for name in ("CUDA", "NCCL", "CUDA_ARCHS")}
