@@ -6,6 +6,7 @@ use alcoll_core::{Result, bail, lock};
 use rustix::process::getpid;
 use rustix::thread::{CpuSet, sched_getaffinity};
 
+pub use crate::state::Job;
 use crate::{dynamic, plugin::Plugin, state::STATE};
 
 /// Comes before a plugin's libraries are loaded.
@@ -47,15 +48,6 @@ pub(crate) fn check_release(plugin: &Plugin) -> Result<()> {
 /// Takes the year and the minor version. The build's plan has the same list.
 pub(crate) fn is_supported(release: (i32, i32)) -> bool {
     matches!(release, (2021, 17) | (2022, 0 | 1))
-}
-
-/// This rank's place, as far as oneCCL wants to know it before it starts.
-#[derive(Clone, Copy)]
-#[allow(missing_docs)]
-pub struct Job {
-    pub is_one_host: bool,
-    pub local_rank: usize,
-    pub local_size: usize,
 }
 
 /// Comes before oneCCL is first used.

@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
 use std::sync::{Mutex, Once};
 
-use crate::{oneccl::Job, plugin::Plugin};
+use crate::plugin::Plugin;
 
 /// The libraries make this process-wide: each is loaded once and for good, reads the environment
 /// once, and has exit handlers.
@@ -27,4 +27,13 @@ pub struct State {
     pub closing: AtomicUsize,
     pub closer: AtomicU32,
     pub is_exiting: AtomicBool,
+}
+
+/// This rank's place, as far as oneCCL wants to know it before it starts.
+#[derive(Clone, Copy)]
+#[allow(missing_docs)]
+pub struct Job {
+    pub is_one_host: bool,
+    pub local_rank: usize,
+    pub local_size: usize,
 }
