@@ -113,6 +113,31 @@ def test_a_flag_does_not_wait_for_a_running_kernel(_):
 
 
 @on_a_rank
+def test_a_producer_may_drop_its_queue_as_soon_as_a_flag_is_set(_):
+    """Intel's CPU runtime hangs if that queue is out of order and has run the kernel itself."""
+    stream = new_stream()
+    for _ in range(10_000):
+        queue = dpctl.SyclQueue("cpu")
+        stream.stream = abi.Stream(queue.addressof_ref(), 0)
+        done = stream.mark()
+        # On waking, this thread may take the core of the one that has just set the flag.
+        stream.wait(lambda done=done: time.sleep(1e-6) or done())
+        del queue
+
+
+@on_a_rank
+def test_a_producers_queue_holds_up_no_other(_):
+    first, second = (on_queue(dpctl.SyclQueue("cpu")) for _ in range(2))
+    y = second.allocate(SIZE)
+    with filled_late(first):
+        done = first.mark()
+        second.upload(VALUES, y)
+        same(read(second, y), VALUES, "the other queue's copy")
+        assert not done(), "a flag passed earlier work"
+    first.wait(done)
+
+
+@on_a_rank
 def test_memory_is_aligned_and_reused(_):
     stream = new_stream()
     assert stream.allocate(0) is None

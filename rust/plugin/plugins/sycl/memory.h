@@ -23,7 +23,7 @@ class Heap {
         for (auto block = idle.rbegin(); block != idle.rend(); ++block) {
             if (block->size != size || block->context != context || block->device != device)
                 continue;
-            if (!is_over(*block)) {
+            if (!is_over(block->freed)) {
                 /* Another queue may be waiting for other ranks. */
                 if (block->queue != &queue) continue;
                 /* The address may since have come to name another queue. */
@@ -83,15 +83,10 @@ class Heap {
         return std::max(bytes, (bytes + step - 1) / step * step);
     }
 
-    static bool is_over(const Block &block) {
-        return block.freed.get_info<sycl::info::event::command_execution_status>() ==
-               sycl::info::event_command_status::complete;
-    }
-
     void trim(uint64_t kept_bytes) {
         auto block = idle.begin();
         while (block != idle.end() && (idle_bytes > kept_bytes || idle.size() > KEPT_BLOCKS)) {
-            if (!is_over(*block)) {
+            if (!is_over(block->freed)) {
                 ++block;
                 continue;
             }

@@ -91,15 +91,9 @@ alcoll_status on_queue(const char *activity, alcoll_stream stream, Body body) {
     return guarded(activity, [&]() -> alcoll_status { return body(forever<Queues>().of(stream)); });
 }
 
-/* What body submits runs after the queue's earlier work and before its later work. */
-template <class Body> alcoll_status in_turn(const char *activity, alcoll_stream stream, Body body) {
-    return on_queue(activity, stream, [&](sycl::queue &queue) {
-        if (queue.is_in_order()) return body(queue);
-        queue.ext_oneapi_submit_barrier();
-        const alcoll_status status = body(queue);
-        queue.ext_oneapi_submit_barrier();
-        return status;
-    });
+inline bool is_over(const sycl::event &event) {
+    return event.get_info<sycl::info::event::command_execution_status>() ==
+           sycl::info::event_command_status::complete;
 }
 
 /* A barrier with a wait list would block this thread while the event's work is behind a host task,

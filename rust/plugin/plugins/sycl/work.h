@@ -3,7 +3,7 @@
 
 #include "../kernels/all.h"
 #include "flush.h"
-#include "queues.h"
+#include "order.h"
 
 namespace alcoll {
 
