@@ -91,6 +91,10 @@ alcoll_status on_queue(const char *activity, alcoll_stream stream, Body body) {
     return guarded(activity, [&]() -> alcoll_status { return body(forever<Queues>().of(stream)); });
 }
 
+inline bool is_recording(const sycl::queue &queue) {
+    return queue.ext_oneapi_get_state() == sycl::ext::oneapi::experimental::queue_state::recording;
+}
+
 inline bool is_over(const sycl::event &event) {
     return event.get_info<sycl::info::event::command_execution_status>() ==
            sycl::info::event_command_status::complete;
@@ -124,8 +128,7 @@ inline alcoll_status stream_locate(alcoll_handle stream, int32_t *device, alcoll
 
 inline alcoll_status stream_capturing(alcoll_stream stream, int32_t *capturing) {
     return on_queue("asking for a queue's state", stream, [&](sycl::queue &queue) {
-        using sycl::ext::oneapi::experimental::queue_state;
-        *capturing = queue.ext_oneapi_get_state() == queue_state::recording;
+        *capturing = is_recording(queue);
         return ALCOLL_OK;
     });
 }
